@@ -1,0 +1,1 @@
+"""Paged attention: Mosaic GPU kernels, a plain-XLA reference, and the choice between them."""

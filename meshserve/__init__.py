@@ -1,0 +1,1 @@
+"""meshserve: language-model serving in JAX on GPU meshes."""
