@@ -1,0 +1,137 @@
+"""Flash attention of one warpgroup's queries over one run of keys. Decode and prefill share it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from meshserve.kernels_pallas.mosaic.products import Outputs, Scores, products_for
+from meshserve.kernels_pallas.mosaic.rings import KeyRun, Ring, Scalar, Side
+from meshserve.kernels_pallas.mosaic.rows import SKIP, across, gather_rows, row_numbers
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref
+from meshserve.kernels_pallas.mosaic.tiling import WARPGROUP_QUERIES
+
+PerQuery = Float[Array, " queries"]
+
+
+class QueryTile(NamedTuple):
+    """Up to 64 queries of one row and KV head.
+
+    A KV head's queries are numbered `token * group + head in the group`, so any group size packs a tile densely.
+    This tile has those from `start` on, short of `stop`. Its spare rows repeat the last, and are never stored.
+    """
+
+    kv_head: Scalar
+    start: Scalar
+    stop: Scalar
+    position_offset: Scalar  # From a token's index in the batch to its position in its row.
+
+    def sources(self, spec: KernelSpec, layout: Layout) -> Int[Array, " queries"]:
+        """Where each query is in an array of [tokens * heads, head_dim]."""
+        numbers = jnp.minimum(self.start + row_numbers(WARPGROUP_QUERIES, layout), self.stop - 1)
+        tokens = lax.div(numbers, spec.group)
+        return tokens * spec.heads + self.kv_head * spec.group + (numbers - tokens * spec.group)
+
+    def targets(self, spec: KernelSpec, layout: Layout) -> Int[Array, " queries"]:
+        is_owned = self.start + row_numbers(WARPGROUP_QUERIES, layout) < self.stop
+        return jnp.where(is_owned, self.sources(spec, layout), SKIP)
+
+    def position(self, spec: KernelSpec, tile_rows: Int[Array, "*shape"] | int) -> Int[Array, "*shape"]:
+        return lax.div(jnp.minimum(self.start + tile_rows, self.stop - 1), spec.group) + self.position_offset
+
+
+class Softmax(NamedTuple):
+    """A running softmax, in base 2, and the values weighted by it."""
+
+    peak: PerQuery
+    total: PerQuery
+    weighted: Outputs
+
+    @classmethod
+    def empty(cls, queries: int, head_dim: int, layout: Layout) -> "Softmax":
+        # A finite peak keeps inf - inf out of a query that has seen no key yet.
+        peak, total = (plgpu.layout_cast(jnp.full(queries, x, jnp.float32), layout.reduce(1)) for x in (-1e30, 0))
+        return cls(peak, total, plgpu.layout_cast(jnp.zeros((queries, head_dim), jnp.float32), layout))
+
+    def outputs(self, layout: Layout) -> Outputs:
+        """Zero for a query that saw no key."""
+        return self.weighted * across(1 / jnp.maximum(self.total, 1e-30), self.weighted.shape[1], layout)
+
+    def log_total(self) -> PerQuery:
+        return self.peak + jnp.log2(self.total)
+
+
+def coalesced_layout(spec: KernelSpec) -> Layout:
+    """A query tile's layout for moving it to or from global memory."""
+    return plgpu.Layout.SMEM_GMEM_COPY((WARPGROUP_QUERIES, spec.head_dim), spec.dtype, spec.swizzle)
+
+
+def attend(
+    spec: KernelSpec,
+    queries: Ref,
+    tile: QueryTile,
+    tile_buffer: Ref,
+    run: KeyRun,
+    ring: Ring,
+    swap_turns: Callable[[], None] = lambda: None,
+) -> Softmax:
+    """`swap_turns` is called when the warpgroup is done with the tensor cores, and again before it needs them."""
+    products = products_for(spec)
+    layout = products.layout
+
+    def attend_block(block: Scalar, softmax: Softmax) -> Softmax:
+        scores = products.score(tile_buffer, ring.wait(run, block, Side.KEYS), meanwhile=swap_turns)
+        ring.release(run, block, Side.KEYS)
+
+        scores, scale = _cap(spec, scores)
+        scores = _mask(spec, scores, tile, run.start + block * spec.tiling.keys, layout)
+        peak = jnp.maximum(softmax.peak, scores.max(axis=1) * scale)
+        decay = jnp.exp2(softmax.peak - peak)
+        weights = jnp.exp2(scores * scale - across(peak, spec.tiling.keys, layout))
+        total = softmax.total * decay + weights.sum(axis=1)
+        weighted = softmax.weighted * across(decay, spec.head_dim, layout)
+        # Without this the compiler may sink the arithmetic above into the turn on the tensor cores.
+        weights, weighted = lax.optimization_barrier((weights.astype(spec.dtype), weighted))
+
+        values = ring.wait(run, block, Side.VALUES)
+        swap_turns()
+        weighted = products.accumulate(weighted, weights, values)
+        ring.release(run, block, Side.VALUES)
+        return Softmax(peak, total, weighted)
+
+    ring.begin(run)
+    coalesced = coalesced_layout(spec)
+    tile_buffer[...] = gather_rows(spec, queries, tile.sources(spec, coalesced), coalesced)
+    if spec.card.has_wgmma:
+        plgpu.commit_smem()  # wgmma does not see ordinary stores without this fence.
+    return lax.fori_loop(0, run.blocks(spec), attend_block, Softmax.empty(WARPGROUP_QUERIES, spec.head_dim, layout))
+
+
+def _cap(spec: KernelSpec, products: Scores) -> tuple[Scores, float]:
+    """The scores, short of a factor that takes them to base 2. Left for later, it fuses with a subtraction."""
+    rule = spec.rule
+    if rule.soft_cap is None:
+        return products, rule.scale * math.log2(math.e)
+    return jnp.tanh(products * (rule.scale / rule.soft_cap)), rule.soft_cap * math.log2(math.e)
+
+
+def _mask(spec: KernelSpec, scores: Scores, tile: QueryTile, first_key: Scalar, layout: Layout) -> Scores:
+    """Hides keys after a query or before its window. Most blocks have none, and skip the work."""
+    window, (queries, keys) = spec.rule.window, scores.shape
+
+    def hide(scores: Scores) -> Scores:
+        own_column = tile.position(spec, row_numbers(queries, layout)) - first_key
+        columns = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=layout)
+        is_visible = columns <= across(own_column, keys, layout)
+        if window is not None:
+            is_visible &= columns > across(own_column - window, keys, layout)
+        return jnp.where(is_visible, scores, -jnp.inf)
+
+    any_hidden = first_key + keys - 1 > tile.position(spec, 0)
+    if window is not None:
+        any_hidden |= first_key <= tile.position(spec, queries - 1) - window
+    return lax.cond(any_hidden, hide, lambda scores: scores, scores)

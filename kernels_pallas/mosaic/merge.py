@@ -1,0 +1,69 @@
+"""Merging the results that decode's workers leave for parts of a row."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from meshserve.kernels_pallas.mosaic.flash import Softmax
+from meshserve.kernels_pallas.mosaic.rings import Scalar
+from meshserve.kernels_pallas.mosaic.rows import SKIP, across, gather_rows, row_numbers, scatter_rows
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref
+
+_HEADS_PER_BLOCK = 4  # One for each warp.
+_SLOTS_PER_STEP = 8  # Their loads are in flight together, so a long row waits for memory less often.
+
+
+class Partials(NamedTuple):
+    """Slots that no worker wrote are uninitialised."""
+
+    outputs: Float[Array, "slots*heads head_dim"]
+    log_totals: Float[Array, " slots*heads"]
+
+
+def merge(
+    spec: KernelSpec, partials: Partials, first_slots: Int[Array, " rows"], slot_counts: Int[Array, " rows"]
+) -> Float[Array, "rows*heads head_dim"]:
+    layout = _warp_per_head(spec.head_dim)
+
+    def merge_partials(partials: Partials, first_slots: Ref, slot_counts: Ref, merged: Ref) -> None:
+        row = lax.axis_index("row")
+        heads = lax.axis_index("heads") * _HEADS_PER_BLOCK + row_numbers(_HEADS_PER_BLOCK, layout)
+        first_slot, count = first_slots[row], slot_counts[row]
+
+        def load(index: Scalar) -> tuple[Array, Array]:
+            sources = (first_slot + jnp.minimum(index, count - 1)) * spec.heads + jnp.minimum(heads, spec.heads - 1)
+            outputs, log_total = (gather_rows(spec, ref, sources, layout) for ref in partials)
+            return outputs, log_total + jnp.where(index < count, 0.0, -jnp.inf)
+
+        def merge_step(step: Scalar, softmax: Softmax) -> Softmax:
+            for outputs, log_total in [load(step * _SLOTS_PER_STEP + i) for i in range(_SLOTS_PER_STEP)]:
+                peak = jnp.maximum(softmax.peak, log_total)
+                decay, weight = jnp.exp2(softmax.peak - peak), jnp.exp2(log_total - peak)
+                weighted = softmax.weighted * across(decay, spec.head_dim, layout)
+                weighted += outputs * across(weight, spec.head_dim, layout)
+                softmax = Softmax(peak, softmax.total * decay + weight, weighted)
+            return softmax
+
+        empty = Softmax.empty(_HEADS_PER_BLOCK, spec.head_dim, layout)
+        softmax = lax.fori_loop(0, pl.cdiv(count, _SLOTS_PER_STEP), merge_step, empty)
+        targets = jnp.where(heads < spec.heads, row * spec.heads + heads, SKIP)
+        scatter_rows(spec, merged, targets, softmax.outputs(layout).astype(spec.dtype), layout)
+
+    return spec.kernel(
+        merge_partials,
+        out_type=jax.ShapeDtypeStruct((len(first_slots) * spec.heads, spec.head_dim), spec.dtype),
+        grid=(len(first_slots), pl.cdiv(spec.heads, _HEADS_PER_BLOCK)),
+        grid_names=("row", "heads"),
+    )(partials, first_slots, slot_counts)
+
+
+def _warp_per_head(head_dim: int) -> Layout:
+    per_lane = math.gcd(head_dim // 32, 4)
+    tiles = plgpu.Tiling(((_HEADS_PER_BLOCK, 32 * per_lane), (per_lane,)))
+    return plgpu.Layout.TILED(tiles, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)

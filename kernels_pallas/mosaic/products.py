@@ -1,0 +1,89 @@
+"""Attention's two matrix products, on each kind of tensor core."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref
+
+Scores = Float[Array, "queries keys"]
+Outputs = Float[Array, "queries head_dim"]
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    """Hopper's asynchronous products, which read keys and values straight from shared memory."""
+
+    spec: KernelSpec
+
+    @property
+    def layout(self) -> Layout:
+        return plgpu.Layout.WGMMA
+
+    def score(self, queries: Ref, keys: Ref, meanwhile: Callable[[], None]) -> Scores:
+        def multiply(scores: Ref) -> Scores:
+            plgpu.wgmma(scores, queries, keys.transpose((1, 0)))
+            meanwhile()
+            return scores[...]
+
+        return pl.run_scoped(multiply, plgpu.ACC((queries.shape[0], keys.shape[0]), jnp.float32))
+
+    def accumulate(self, outputs: Outputs, weights: Scores, values: Ref) -> Outputs:
+        if self.spec.interpret and jax.__version_info__ < (0, 12):  # That interpreter has no wgmma from registers.
+            return Mma(self.spec).accumulate(outputs, weights, values)
+        return pl.run_state(lambda total: plgpu.wgmma(total, weights, values))(plgpu.ACC.init(outputs))
+
+
+@dataclass(frozen=True)
+class Mma:
+    """The synchronous products of every card since Ampere, which take their operands from registers."""
+
+    spec: KernelSpec
+
+    @property
+    def layout(self) -> Layout:
+        return plgpu.Layout.MMA_ACC(self.spec.dtype)
+
+    def score(self, queries: Ref, keys: Ref, meanwhile: Callable[[], None]) -> Scores:
+        zeros = plgpu.layout_cast(jnp.zeros((queries.shape[0], keys.shape[0]), jnp.float32), self.layout)
+        left = plgpu.load(queries, layout=plgpu.Layout.MMA_LHS(self.spec.dtype))
+        scores = self._multiply_add(zeros, left, keys.transpose((1, 0)))
+        meanwhile()
+        return scores
+
+    def accumulate(self, outputs: Outputs, weights: Scores, values: Ref) -> Outputs:
+        return self._multiply_add(outputs, self._as_left_operand(weights), values)
+
+    def _multiply_add(self, total: Array, left: Array, right_tile: Ref) -> Array:
+        right = plgpu.load(right_tile, layout=plgpu.Layout.MMA_RHS(self.spec.dtype))
+        if self.spec.card.has_tma or self.spec.interpret:
+            plgpu.commit_smem()  # Orders this read before the copy engine's refill.
+        if self.spec.interpret:
+            return total + jnp.dot(left, right, preferred_element_type=jnp.float32)
+        return plgpu.mma(total, left, right)
+
+    def _as_left_operand(self, weights: Scores) -> Scores:
+        """Each thread already holds the elements it needs, in order, but Pallas has no cast between the layouts."""
+        if self.spec.interpret:
+            return weights
+        left = plgpu.Layout.MMA_LHS(self.spec.dtype)
+        result_type = plgpu.ShapeDtypeStruct(weights.shape, weights.dtype, left)
+
+        @plgpu.inline_mgpu(arg_types=(self.layout,), return_type=result_type)
+        def relabel(_: Any, weights: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+            layout = left.to_mgpu()
+            registers = weights.registers.reshape(layout.registers_shape(weights.shape))
+            return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+        return relabel(weights)
+
+
+def products_for(spec: KernelSpec) -> Wgmma | Mma:
+    return Wgmma(spec) if spec.card.has_wgmma else Mma(spec)

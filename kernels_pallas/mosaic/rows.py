@@ -1,0 +1,97 @@
+"""Moving chosen rows between global memory and registers.
+
+The queries of a tile are not evenly spaced in memory, and a tile may own only some of its rows. Pallas has no gather
+or masked store for Mosaic GPU, so these two are written one level down, and the interpreter gets plain stand-ins.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxtyping import Array, Float, Int, Shaped
+
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref
+
+SKIP = -1
+
+
+def row_numbers(count: int, layout: Layout) -> Int[Array, " rows"]:
+    return plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=layout.reduce(1))
+
+
+def across(per_row: Shaped[Array, " rows"], width: int, layout: Layout) -> Shaped[Array, "rows width"]:
+    """Repeats each row's value along the row."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(per_row, (len(per_row), width), (0,)), layout)
+
+
+def gather_rows(spec: KernelSpec, source: Ref, rows: Int[Array, " rows"], layout: Layout) -> Float[Array, "rows ..."]:
+    """`source[rows]`, for a source of one or two dimensions. `layout` is that of a two-dimensional result."""
+    if spec.interpret:
+        return source[...].at[rows].get(mode="fill", wrap_negative_indices=False)
+
+    indices, layout = _element_indices(source, rows, layout)
+    result_type = plgpu.ShapeDtypeStruct(indices[0].shape, source.dtype, layout)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[layout] * len(indices)), return_type=result_type)
+    def gather(_: Any, source: ir.Value, *indices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        like = indices[0]
+        register_type = like.layout.registers_element_type(ir.MemRefType(source.type).element_type)
+        registers = np.empty_like(like.registers)
+        for position, (_row, address) in zip(np.ndindex(registers.shape), _addresses(source, indices), strict=True):
+            registers[position] = llvm.load(register_type, address)
+        return mgpu.FragmentedArray(_registers=registers, _layout=like.layout, _is_signed=None)
+
+    return gather(source, *indices)
+
+
+def scatter_rows(
+    spec: KernelSpec, target: Ref, rows: Int[Array, " rows"], values: Float[Array, "rows ..."], layout: Layout
+) -> None:
+    """`target[rows] = values`, leaving out the rows numbered `SKIP`."""
+    if spec.interpret:
+
+        @pl.loop(0, len(rows))
+        def _(i: Array) -> None:
+            @pl.when(rows[i] != SKIP)
+            def _() -> None:
+                target[rows[i]] = values[i]
+
+        return
+
+    indices, layout = _element_indices(target, rows, layout)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, *[layout] * len(indices)))
+    def scatter(_: Any, target: ir.Value, values: mgpu.FragmentedArray, *indices: mgpu.FragmentedArray) -> None:
+        for register, (row, address) in zip(values.registers.flat, _addresses(target, indices), strict=True):
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.ne, row, mgpu.c(SKIP, row.type))):
+                llvm.store(register, address)
+
+    scatter(target, values, *indices)
+
+
+def _element_indices(ref: Ref, rows: Int[Array, " rows"], layout: Layout) -> tuple[tuple[Array, ...], Layout]:
+    """The index into `ref` of every element of `ref[rows]`, and the layout they are in."""
+    if len(ref.shape) == 1:
+        return (rows,), layout.reduce(1)
+    width = ref.shape[1]
+    columns = plgpu.broadcasted_iota(jnp.int32, (len(rows), width), 1, layout=layout)
+    return (across(rows, width, layout), columns), layout
+
+
+def _addresses(ref: ir.Value, indices: tuple[mgpu.FragmentedArray, ...]) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """Each register's row and address. A register holds neighbours in one row, so its first element locates it."""
+    ref_type = ir.MemRefType(ref.type)
+    strides, _ = ref_type.get_strides_and_offset()
+    base = mgpu.utils.memref_ptr(ref)
+    i64 = ir.IntegerType.get_signless(64)
+    for registers in zip(*(index.registers.flat for index in indices), strict=True):
+        first = [arith.extsi(i64, vector.extract(register, [], [0])) for register in registers]
+        offset = mgpu.utils.dyn_dot(first, [mgpu.c(stride, i64) for stride in strides])
+        yield first[0], mgpu.utils.getelementptr(base, [offset], ref_type.element_type)

@@ -1,0 +1,57 @@
+"""Everything that is fixed when a kernel is compiled."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from meshserve.kernels_pallas.mosaic.card import Card
+from meshserve.kernels_pallas.mosaic.tiling import Tiling
+from meshserve.kernels_pallas.paged import ScoreRule
+
+# Pallas has no public types for these.
+Ref = Any
+Layout = Any
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    card: Card
+    tiling: Tiling
+    rule: ScoreRule
+    heads: int
+    kv_heads: int
+    head_dim: int
+    page_size: int
+    dtype: DTypeLike
+    interpret: plgpu.InterpretGPUParams | None
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def resident_blocks(self) -> int:
+        """The thread blocks that fill the card."""
+        return self.card.multiprocessors * self.tiling.residents
+
+    @property
+    def swizzle(self) -> int:
+        """The widest swizzle, in bytes, that divides a head."""
+        return 128 if self.head_dim % 64 == 0 else 64
+
+    def shared_heads(self, *shape: int) -> Any:
+        """Shared memory for `shape` heads, laid out as the tensor cores read it."""
+        transforms = plgpu.TilingTransform((8, self.swizzle // 2)), plgpu.SwizzleTransform(self.swizzle)
+        return plgpu.SMEM((*shape, self.head_dim), self.dtype, transforms=transforms)
+
+    def kernel(self, body: Callable[..., None], **options: Any) -> Callable[..., Any]:
+        # Lane semantics takes register layouts as written, where the default would infer them.
+        # No reduction here crosses warps, so none needs scratch.
+        params = plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, reduction_scratch_bytes=0
+        )
+        return plgpu.kernel(body, compiler_params=params, interpret=self.interpret, **options)
