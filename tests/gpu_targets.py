@@ -121,7 +121,7 @@ class Target:
             mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1", MOSAIC_GPU_DUMP_TO=dumps),
             jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
             # With no device to ask, Mosaic assumes an H100, and has no public way to be told otherwise.
-            mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: self.capability),
+            mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=self.capability),
             mock.patch("jax.experimental.mosaic.gpu.core._SMEM_SIZE_BOUND", self.shared_kib << 10),
         ):
             yield kernels

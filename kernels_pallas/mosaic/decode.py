@@ -16,10 +16,11 @@ from jaxtyping import Array, Float, Int
 from meshserve.kernels_pallas.mosaic.flash import QueryTile, attend
 from meshserve.kernels_pallas.mosaic.merge import Partials, merge
 from meshserve.kernels_pallas.mosaic.products import products_for
-from meshserve.kernels_pallas.mosaic.rings import KeyRun, Scalar, private_ring, run_start
+from meshserve.kernels_pallas.mosaic.rings import KeyRun, private_ring, run_start
 from meshserve.kernels_pallas.mosaic.rows import SKIP, scatter_rows
-from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref, Scalar
 from meshserve.kernels_pallas.mosaic.tiling import WARPGROUP_QUERIES
+from meshserve.kernels_pallas.mosaic.turns import Turns
 from meshserve.kernels_pallas.paged import KVPages, PagedRows
 
 # A smaller share costs more to merge than it saves.
@@ -86,7 +87,7 @@ def decode(
             share_stop = share_start + size * spec.tiling.keys
             run = KeyRun(row, kv_head, jnp.maximum(share_start, row_start), jnp.minimum(share_stop, position + 1))
             tile = QueryTile(kv_head, row * spec.group + first_in_group, (row + 1) * spec.group, position - row)
-            softmax = attend(spec, queries, tile, tile_buffer, run, ring)
+            softmax = attend(spec, queries, tile, tile_buffer, run, ring, Turns())
 
             targets = tile.targets(spec, layout)
             targets = jnp.where(targets == SKIP, SKIP, targets + worker * spec.heads)

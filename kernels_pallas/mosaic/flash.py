@@ -1,7 +1,6 @@
 """Flash attention of one warpgroup's queries over one run of keys. Decode and prefill share it."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,10 +9,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.mosaic.products import Outputs, Scores, products_for
-from meshserve.kernels_pallas.mosaic.rings import KeyRun, Ring, Scalar, Side
+from meshserve.kernels_pallas.mosaic.rings import KeyRun, Ring, Side
 from meshserve.kernels_pallas.mosaic.rows import SKIP, across, gather_rows, row_numbers
-from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref, Scalar
 from meshserve.kernels_pallas.mosaic.tiling import WARPGROUP_QUERIES
+from meshserve.kernels_pallas.mosaic.turns import Turns
 
 PerQuery = Float[Array, " queries"]
 
@@ -71,20 +71,13 @@ def coalesced_layout(spec: KernelSpec) -> Layout:
 
 
 def attend(
-    spec: KernelSpec,
-    queries: Ref,
-    tile: QueryTile,
-    tile_buffer: Ref,
-    run: KeyRun,
-    ring: Ring,
-    swap_turns: Callable[[], None] = lambda: None,
+    spec: KernelSpec, queries: Ref, tile: QueryTile, tile_buffer: Ref, run: KeyRun, ring: Ring, turns: Turns
 ) -> Softmax:
-    """`swap_turns` is called when the warpgroup is done with the tensor cores, and again before it needs them."""
     products = products_for(spec)
     layout = products.layout
 
     def attend_block(block: Scalar, softmax: Softmax) -> Softmax:
-        scores = products.score(tile_buffer, ring.wait(run, block, Side.KEYS), meanwhile=swap_turns)
+        scores = products.score(tile_buffer, ring.wait(run, block, Side.KEYS), meanwhile=turns.swap)
         ring.release(run, block, Side.KEYS)
 
         scores, scale = _cap(spec, scores)
@@ -98,7 +91,7 @@ def attend(
         weights, weighted = lax.optimization_barrier((weights.astype(spec.dtype), weighted))
 
         values = ring.wait(run, block, Side.VALUES)
-        swap_turns()
+        turns.swap()
         weighted = products.accumulate(weighted, weights, values)
         ring.release(run, block, Side.VALUES)
         return Softmax(peak, total, weighted)
@@ -108,7 +101,10 @@ def attend(
     tile_buffer[...] = gather_rows(spec, queries, tile.sources(spec, coalesced), coalesced)
     if spec.card.has_wgmma:
         plgpu.commit_smem()  # wgmma does not see ordinary stores without this fence.
-    return lax.fori_loop(0, run.blocks(spec), attend_block, Softmax.empty(WARPGROUP_QUERIES, spec.head_dim, layout))
+    turns.join()
+    softmax = lax.fori_loop(0, run.blocks(spec), attend_block, Softmax.empty(WARPGROUP_QUERIES, spec.head_dim, layout))
+    turns.leave()
+    return softmax
 
 
 def _cap(spec: KernelSpec, products: Scores) -> tuple[Scores, float]:
@@ -124,11 +120,11 @@ def _mask(spec: KernelSpec, scores: Scores, tile: QueryTile, first_key: Scalar, 
     window, (queries, keys) = spec.rule.window, scores.shape
 
     def hide(scores: Scores) -> Scores:
-        own_column = tile.position(spec, row_numbers(queries, layout)) - first_key
-        columns = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=layout)
-        is_visible = columns <= across(own_column, keys, layout)
+        positions = across(tile.position(spec, row_numbers(queries, layout)), keys, layout)
+        key_positions = first_key + plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=layout)
+        is_visible = key_positions <= positions
         if window is not None:
-            is_visible &= columns > across(own_column - window, keys, layout)
+            is_visible &= key_positions > positions - window
         return jnp.where(is_visible, scores, -jnp.inf)
 
     any_hidden = first_key + keys - 1 > tile.position(spec, 0)

@@ -11,9 +11,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.mosaic.flash import Softmax
-from meshserve.kernels_pallas.mosaic.rings import Scalar
 from meshserve.kernels_pallas.mosaic.rows import SKIP, across, gather_rows, row_numbers, scatter_rows
-from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref, Scalar
 
 _HEADS_PER_BLOCK = 4  # One for each warp.
 _SLOTS_PER_STEP = 8  # Their loads are in flight together, so a long row waits for memory less often.

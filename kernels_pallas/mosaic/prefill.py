@@ -4,6 +4,7 @@ Each row's queries are cut into tiles, and a tile attends over the keys it can s
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -15,10 +16,11 @@ from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.mosaic.flash import QueryTile, attend, coalesced_layout
 from meshserve.kernels_pallas.mosaic.products import products_for
-from meshserve.kernels_pallas.mosaic.rings import KeyRun, Ring, Scalar, SharedRing, private_ring, run_start
+from meshserve.kernels_pallas.mosaic.rings import KeyRun, Ring, SharedRing, private_ring, run_start
 from meshserve.kernels_pallas.mosaic.rows import scatter_rows
-from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref, Scalar
 from meshserve.kernels_pallas.mosaic.tiling import WARPGROUP_QUERIES
+from meshserve.kernels_pallas.mosaic.turns import PingPong, Turns
 from meshserve.kernels_pallas.paged import KVPages, PagedRows
 
 # Three warpgroups start with 168 registers a thread. The one that fetches hands most of its own to the other two.
@@ -26,9 +28,9 @@ _ATTENDING_REGISTERS, _FETCHING_REGISTERS = 232, 40
 
 
 class Tiles(NamedTuple):
-    """The step's tiles, as the fields of a `QueryTile` and a `KeyRun`. Entries from `count` on mean nothing."""
+    """The step's tiles, as the fields of a `QueryTile` and a `KeyRun`. Entries from `total` on mean nothing."""
 
-    count: Int[Array, " 1"]  # type: ignore[assignment]
+    total: Int[Array, " 1"]
     rows: Int[Array, " tiles"]
     query_starts: Int[Array, " tiles"]
     query_stops: Int[Array, " tiles"]
@@ -63,86 +65,58 @@ def prefill(
     full_tiles = pl.cdiv(tokens * spec.group, spec.tiling.queries)
     most_tiles = full_tiles + min(len(rows.context_lens), tokens)
     workers = min(most_tiles, full_tiles + pl.cdiv(2 * spec.resident_blocks, spec.kv_heads))
-    ring_type = SharedRing if warpgroups > 1 else private_ring(spec)
 
     def paged_prefill(
-        queries: Ref,
-        cache: KVPages,
-        page_table: Ref,
-        tiles: Tiles,
-        outputs: Ref,
-        tile_buffers: Ref,
-        ring_scratch: tuple[Ref, ...],
-        *turns: Ref,
+        queries: Ref, cache: KVPages, page_table: Ref, tiles: Tiles, outputs: Ref, buffers: Ref, *scratch: Ref
     ) -> None:
         # KV heads vary fastest, so that blocks are launched in the order of their tiles.
         block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
         worker, kv_head = lax.div(block, spec.kv_heads), lax.rem(block, spec.kv_heads)
-        ring = ring_type(spec, cache, page_table, *ring_scratch)
 
         def for_each_tile(action: Callable[[QueryTile, KeyRun], None]) -> None:
-            @pl.loop(0, pl.cdiv(tiles.count[0] - worker, workers))
+            @pl.loop(0, pl.cdiv(tiles.total[0] - worker, workers))
             def _(lap: Scalar) -> None:
                 i = lap * workers + worker
                 start = tiles.query_starts[i] + warpgroup * WARPGROUP_QUERIES
                 tile = QueryTile(kv_head, start, tiles.query_stops[i], tiles.position_offsets[i])
                 action(tile, KeyRun(tiles.rows[i], kv_head, tiles.key_starts[i], tiles.key_stops[i]))
 
-        def attend_tiles(swap_turns: Callable[[], None]) -> None:
-            @for_each_tile
-            def _(tile: QueryTile, run: KeyRun) -> None:
-                buffer = tile_buffers.at[warpgroup]
-                softmax = attend(spec, queries, tile, buffer, run, ring, swap_turns)
-                # A pass through shared memory turns many narrow stores into a few wide ones.
-                buffer[...] = softmax.outputs(products_for(spec).layout).astype(spec.dtype)
-                layout = coalesced_layout(spec)
-                scatter_rows(spec, outputs, tile.targets(spec, layout), plgpu.load(buffer, layout=layout), layout)
+        def attend_and_store(ring: Ring, turns: Turns, tile: QueryTile, run: KeyRun) -> None:
+            buffer, coalesced = buffers.at[warpgroup], coalesced_layout(spec)
+            softmax = attend(spec, queries, tile, buffer, run, ring, turns)
+            # A pass through shared memory turns many narrow stores into a few wide ones.
+            buffer[...] = softmax.outputs(products_for(spec).layout).astype(spec.dtype)
+            scatter_rows(spec, outputs, tile.targets(spec, coalesced), plgpu.load(buffer, layout=coalesced), coalesced)
 
-        if isinstance(ring, SharedRing):
-            _specialise(warpgroup, ring, *turns, attend_tiles, lambda: for_each_tile(lambda _, run: ring.fill(run)))
-        else:
-            attend_tiles(lambda: None)
+        if warpgroups == 1:
+            for_each_tile(partial(attend_and_store, private_ring(spec)(spec, cache, page_table, *scratch), Turns()))
+            return
 
+        turn_barrier, *ring_scratch = scratch
+        ring = SharedRing(spec, cache, page_table, *ring_scratch)
+
+        @pl.when(warpgroup < warpgroups)
+        def _attend() -> None:
+            plgpu.set_max_registers(_ATTENDING_REGISTERS, action="increase")
+            ring.open()
+            for_each_tile(partial(attend_and_store, ring, PingPong(warpgroup, turn_barrier)))
+
+        @pl.when(warpgroup == warpgroups)
+        def _fetch() -> None:
+            plgpu.set_max_registers(_FETCHING_REGISTERS, action="decrease")
+            for_each_tile(lambda _, run: ring.fill(run))
+
+    if warpgroups == 1:
+        threads, scratch = 1, private_ring(spec).scratch(spec)
+    else:
+        threads, scratch = warpgroups + 1, (plgpu.Barrier(num_arrivals=warpgroups), *SharedRing.scratch(spec))
     flat_queries = queries.reshape(-1, spec.head_dim)
-    turns = [plgpu.Barrier(num_arrivals=warpgroups)] if warpgroups > 1 else []
     return spec.kernel(
         paged_prefill,
         out_type=jax.ShapeDtypeStruct(flat_queries.shape, spec.dtype),
-        scratch_types=(spec.shared_heads(warpgroups, WARPGROUP_QUERIES), ring_type.scratch(spec), *turns),
+        scratch_types=(spec.shared_heads(warpgroups, WARPGROUP_QUERIES), *scratch),
         grid=(workers * spec.kv_heads,),
         grid_names=("block",),
-        num_threads=warpgroups + 1 if warpgroups > 1 else 1,
+        num_threads=threads,
         thread_name="warpgroup",
     )(flat_queries, cache, rows.page_table, cut_tiles(spec, rows, tokens, most_tiles)).reshape(queries.shape)
-
-
-def _specialise(
-    warpgroup: Scalar,
-    ring: SharedRing,
-    turns: Ref,
-    attend_tiles: Callable[[Callable[[], None]], None],
-    fill_ring: Callable[[], None],
-) -> None:
-    """Two warpgroups attend and the third fetches.
-
-    The two run half a block apart, so that one has the tensor cores while the other works out its softmax.
-    """
-
-    def swap_turns() -> None:
-        plgpu.barrier_arrive(turns)
-        plgpu.barrier_wait(turns)
-
-    def attending() -> None:
-        plgpu.set_max_registers(_ATTENDING_REGISTERS, action="increase")
-        ring.open()
-        pl.when(warpgroup == 1)(swap_turns)
-        attend_tiles(swap_turns)
-        pl.when(warpgroup == 0)(swap_turns)
-
-    def fetching() -> None:
-        plgpu.set_max_registers(_FETCHING_REGISTERS, action="decrease")
-        fill_ring()
-        ring.close()
-
-    pl.when(warpgroup < 2)(attending)
-    pl.when(warpgroup == 2)(fetching)

@@ -12,9 +12,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref
+from meshserve.kernels_pallas.mosaic.tiling import ELEMENT_BYTES
 
 Scores = Float[Array, "queries keys"]
 Outputs = Float[Array, "queries head_dim"]
+
+_MMA_DEPTH = 16
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,10 @@ class Wgmma:
 
 @dataclass(frozen=True)
 class Mma:
-    """The synchronous products of every card since Ampere, which take their operands from registers."""
+    """The synchronous products of every card since Ampere, which take their operands from registers.
+
+    Operands are loaded a slice at a time: whole, they would not fit beside the outputs.
+    """
 
     spec: KernelSpec
 
@@ -52,22 +58,33 @@ class Mma:
         return plgpu.Layout.MMA_ACC(self.spec.dtype)
 
     def score(self, queries: Ref, keys: Ref, meanwhile: Callable[[], None]) -> Scores:
-        zeros = plgpu.layout_cast(jnp.zeros((queries.shape[0], keys.shape[0]), jnp.float32), self.layout)
-        left = plgpu.load(queries, layout=plgpu.Layout.MMA_LHS(self.spec.dtype))
-        scores = self._multiply_add(zeros, left, keys.transpose((1, 0)))
+        scores = plgpu.layout_cast(jnp.zeros((queries.shape[0], keys.shape[0]), jnp.float32), self.layout)
+        depth = self.spec.swizzle // ELEMENT_BYTES
+        for start in range(0, self.spec.head_dim, depth):
+            left = plgpu.load(queries.at[:, start : start + depth], layout=plgpu.Layout.MMA_LHS(self.spec.dtype))
+            scores = self._multiply_add(scores, left, keys.at[:, start : start + depth].transpose((1, 0)))
+        self._finish_reading()
         meanwhile()
         return scores
 
     def accumulate(self, outputs: Outputs, weights: Scores, values: Ref) -> Outputs:
-        return self._multiply_add(outputs, self._as_left_operand(weights), values)
+        weights = self._as_left_operand(weights)
+        for start in range(0, values.shape[0], _MMA_DEPTH):
+            keys = slice(start, start + _MMA_DEPTH)
+            outputs = self._multiply_add(outputs, weights[:, keys], values.at[keys])
+        self._finish_reading()
+        return outputs
 
     def _multiply_add(self, total: Array, left: Array, right_tile: Ref) -> Array:
         right = plgpu.load(right_tile, layout=plgpu.Layout.MMA_RHS(self.spec.dtype))
-        if self.spec.card.has_tma or self.spec.interpret:
-            plgpu.commit_smem()  # Orders this read before the copy engine's refill.
-        if self.spec.interpret:
-            return total + jnp.dot(left, right, preferred_element_type=jnp.float32)
+        if self.spec.interpret:  # It has no mma.
+            return total + jnp.dot(left.astype(jnp.float32), right.astype(jnp.float32))
         return plgpu.mma(total, left, right)
+
+    def _finish_reading(self) -> None:
+        """The copy engine needs a fence before it refills a buffer that ordinary loads have read."""
+        if self.spec.card.has_tma or self.spec.interpret:
+            plgpu.commit_smem()
 
     def _as_left_operand(self, weights: Scores) -> Scores:
         """Each thread already holds the elements it needs, in order, but Pallas has no cast between the layouts."""

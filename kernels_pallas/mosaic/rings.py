@@ -16,10 +16,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int
 
-from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref, Scalar
 from meshserve.kernels_pallas.paged import KVPages
-
-Scalar = Int[Array, ""]
 
 
 class Side(IntEnum):
@@ -28,7 +26,7 @@ class Side(IntEnum):
 
 
 class KeyRun(NamedTuple):
-    """Positions [start, stop) of one row and KV head. `start` is the first position of a page."""
+    """Positions [start, stop) of one row and KV head. `start` is a whole number of blocks past the start of a page."""
 
     row: Scalar
     kv_head: Scalar
@@ -80,19 +78,23 @@ class Ring(ABC):
     def _slot(self, block: Scalar, side: Side) -> Scalar:
         return lax.rem(block, self.spec.tiling.stages) * len(Side) + side.value
 
-    def _page_copies(self, run: KeyRun, block: Scalar, side: Side) -> list[tuple[Ref, Ref]]:
-        """The source and target of each page of a block.
+    def _copies(self, run: KeyRun, block: Scalar, side: Side) -> list[tuple[Ref, Ref]]:
+        """The source and target of each copy of a block.
 
-        Past the run's end its last page is repeated. That stays inside the page table and fills the whole buffer:
+        Past the run's end the last copy is repeated. That stays inside the page table and fills the whole buffer:
         stale shared memory may hold a NaN, which a weight of zero would not cancel.
         """
-        page_size, keys = self.spec.page_size, self.spec.tiling.keys
-        first, last = lax.div(run.start + block * keys, page_size), lax.div(run.stop - 1, page_size)
-        pages = [self.page_table[run.row, jnp.minimum(first + i, last)] for i in range(keys // page_size)]
-        pool, slot = self.cache[side], self._slot(block, side)
+        size, copies_per_page = self.spec.copy_keys, self.spec.page_size // self.spec.copy_keys
+        first, last = lax.div(run.start + block * self.spec.tiling.keys, size), lax.div(run.stop - 1, size)
+        buffer = self.buffers.at[self._slot(block, side)]
+
+        def source(index: Scalar) -> Ref:
+            page = self.cache[side].at[self.page_table[run.row, lax.div(index, copies_per_page)], run.kv_head]
+            return page if copies_per_page == 1 else page.at[pl.ds(lax.rem(index, copies_per_page) * size, size)]
+
         return [
-            (pool.at[page, run.kv_head], self.buffers.at[slot, pl.ds(i * page_size, page_size)])
-            for i, page in enumerate(pages)
+            (source(jnp.minimum(first + i, last)), buffer.at[pl.ds(i * size, size)])
+            for i in range(self.spec.copies_per_block)
         ]
 
 
@@ -101,14 +103,14 @@ class CpAsyncRing(Ring):
     """Before Hopper every thread copies its share, and can only wait for all but its newest copies."""
 
     def wait(self, run: KeyRun, block: Scalar, side: Side) -> Ref:
-        tiling = self.spec.tiling
-        newer_pages = (tiling.stages * len(Side) - 1) * (tiling.keys // self.spec.page_size)
-        ring_is_full = block + tiling.stages < run.blocks(self.spec)
-        lax.cond(ring_is_full, lambda: plgpu.wait_gmem_to_smem(newer_pages), lambda: plgpu.wait_gmem_to_smem(0))
+        stages = self.spec.tiling.stages
+        newer_copies = (stages * len(Side) - 1) * self.spec.copies_per_block
+        ring_is_full = block + stages < run.blocks(self.spec)
+        lax.cond(ring_is_full, lambda: plgpu.wait_gmem_to_smem(newer_copies), lambda: plgpu.wait_gmem_to_smem(0))
         return self.buffers.at[self._slot(block, side)]
 
     def _fetch(self, run: KeyRun, block: Scalar, side: Side) -> None:
-        for source, target in self._page_copies(run, block, side):
+        for source, target in self._copies(run, block, side):
             plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
 
@@ -120,8 +122,8 @@ class TmaRing(Ring):
 
     @classmethod
     def scratch(cls, spec: KernelSpec) -> tuple[Any, ...]:
-        pages, slots = spec.tiling.keys // spec.page_size, spec.tiling.stages * len(Side)
-        return *super().scratch(spec), plgpu.Barrier(num_arrivals=pages, num_barriers=slots)
+        slots = spec.tiling.stages * len(Side)
+        return *super().scratch(spec), plgpu.Barrier(num_arrivals=spec.copies_per_block, num_barriers=slots)
 
     def wait(self, run: KeyRun, block: Scalar, side: Side) -> Ref:
         slot = self._slot(block, side)
@@ -129,7 +131,7 @@ class TmaRing(Ring):
         return self.buffers.at[slot]
 
     def _fetch(self, run: KeyRun, block: Scalar, side: Side) -> None:
-        self._start(self._page_copies(run, block, side), self._slot(block, side))
+        self._start(self._copies(run, block, side), self._slot(block, side))
 
     def _start(self, copies: list[tuple[Ref, Ref]], slot: Scalar) -> None:
         for source, target in copies:
@@ -140,7 +142,7 @@ class TmaRing(Ring):
 class SharedRing(TmaRing):
     """Read by several warpgroups, and filled by another that does nothing else.
 
-    Readers call `open` once, first. The filler calls `fill` for each run that they read, and then `close`.
+    Readers call `open` once, first. The filler calls `fill` for each run that they read.
     """
 
     emptied: Ref
@@ -165,13 +167,9 @@ class SharedRing(TmaRing):
         def _(block: Scalar) -> None:
             for side in Side:
                 # Looking the pages up first hides that latency behind the wait.
-                copies, slot = self._page_copies(run, block, side), self._slot(block, side)
+                copies, slot = self._copies(run, block, side), self._slot(block, side)
                 plgpu.barrier_wait(self.emptied.at[slot])
                 self._start(copies, slot)
-
-    def close(self) -> None:
-        for slot in range(self.buffers.shape[0]):
-            plgpu.barrier_wait(self.emptied.at[slot])
 
 
 def private_ring(spec: KernelSpec) -> type[Ring]:

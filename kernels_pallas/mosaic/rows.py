@@ -7,6 +7,7 @@ or masked store for Mosaic GPU, so these two are written one level down, and the
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -20,6 +21,9 @@ from jaxtyping import Array, Float, Int, Shaped
 from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref
 
 SKIP = -1
+
+# JAX 0.12 must be told that inline code does not write to a kernel's input. JAX 0.11 cannot be.
+_READ_ONLY = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
 
 
 def row_numbers(count: int, layout: Layout) -> Int[Array, " rows"]:
@@ -39,7 +43,7 @@ def gather_rows(spec: KernelSpec, source: Ref, rows: Int[Array, " rows"], layout
     indices, layout = _element_indices(source, rows, layout)
     result_type = plgpu.ShapeDtypeStruct(indices[0].shape, source.dtype, layout)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[layout] * len(indices)), return_type=result_type)
+    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, *[layout] * len(indices)), return_type=result_type)
     def gather(_: Any, source: ir.Value, *indices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         like = indices[0]
         register_type = like.layout.registers_element_type(ir.MemRefType(source.type).element_type)

@@ -1,19 +1,23 @@
 """Everything that is fixed when a kernel is compiled."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
+from jaxtyping import Array, Int
 
 from meshserve.kernels_pallas.mosaic.card import Card
-from meshserve.kernels_pallas.mosaic.tiling import Tiling
+from meshserve.kernels_pallas.mosaic.tiling import ELEMENT_BYTES, Tiling
 from meshserve.kernels_pallas.paged import ScoreRule
 
 # Pallas has no public types for these.
 Ref = Any
 Layout = Any
+
+Scalar = Int[Array, ""]
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,24 @@ class KernelSpec:
         return self.card.multiprocessors * self.tiling.residents
 
     @property
+    def copy_keys(self) -> int:
+        """The keys that one copy moves: a page, unless a block is smaller."""
+        return min(self.page_size, self.tiling.keys)
+
+    @property
+    def copies_per_block(self) -> int:
+        return self.tiling.keys // self.copy_keys
+
+    @property
     def swizzle(self) -> int:
-        """The widest swizzle, in bytes, that divides a head."""
-        return 128 if self.head_dim % 64 == 0 else 64
+        """The width in bytes of a shared-memory tile: the widest that divides a head."""
+        # cp.async shares a page out among four warps, so it needs an even number of tiles across.
+        tiles_across = 1 if self.card.has_tma else 2
+        return math.gcd(128, self.head_dim * ELEMENT_BYTES // tiles_across)
 
     def shared_heads(self, *shape: int) -> Any:
         """Shared memory for `shape` heads, laid out as the tensor cores read it."""
-        transforms = plgpu.TilingTransform((8, self.swizzle // 2)), plgpu.SwizzleTransform(self.swizzle)
+        transforms = plgpu.TilingTransform((8, self.swizzle // ELEMENT_BYTES)), plgpu.SwizzleTransform(self.swizzle)
         return plgpu.SMEM((*shape, self.head_dim), self.dtype, transforms=transforms)
 
     def kernel(self, body: Callable[..., None], **options: Any) -> Callable[..., Any]:

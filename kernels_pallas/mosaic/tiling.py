@@ -1,20 +1,20 @@
 """Block sizes, and how they are chosen for a card."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from meshserve.kernels_pallas.mosaic.card import Card
 
 # The height of a tensor-core product: a warpgroup attends with this many queries at once.
 WARPGROUP_QUERIES = 64
+ELEMENT_BYTES = 2
 
-_ELEMENT_BYTES = 2
 _BARRIER_BYTES = 256
 _RESERVED_BYTES = 1024  # CUDA keeps this much of a multiprocessor's shared memory for each block.
 
 
 @dataclass(frozen=True)
 class Tiling:
-    keys: int = 64  # Keys in a block: a multiple of 64, so that blocks hold whole pages.
+    keys: int = 64  # Keys in a block: a multiple of 64, or with mma also 32.
     stages: int = 2  # Blocks of keys and values that shared memory holds.
     warpgroups: int = 1  # Two share each block, and a third fetches for them. Only for prefill with wgmma.
     residents: int = 2  # Thread blocks that a multiprocessor is expected to run at once.
@@ -24,19 +24,18 @@ class Tiling:
         return self.warpgroups * WARPGROUP_QUERIES
 
     def shared_bytes(self, head_dim: int) -> int:
-        return (self.queries + 2 * self.stages * self.keys) * head_dim * _ELEMENT_BYTES + _BARRIER_BYTES
+        return (self.queries + 2 * self.stages * self.keys) * head_dim * ELEMENT_BYTES + _BARRIER_BYTES
 
     def fits(self, card: Card, head_dim: int) -> bool:
         return self.residents * (self.shared_bytes(head_dim) + _RESERVED_BYTES) <= card.shared_bytes + _RESERVED_BYTES
 
 
 def decode_tiling(card: Card, head_dim: int) -> Tiling:
-    """Two resident blocks hide each other's waits, which is worth more than a second stage."""
-    preferred = Tiling(stages=2, residents=2)
-    shallow = replace(preferred, stages=1)
-    return next(
-        (tiling for tiling in (preferred, shallow) if tiling.fits(card, head_dim)), replace(shallow, residents=1)
-    )
+    # With mma, the widest heads leave no registers for the scores of 64 keys.
+    keys = 64 if card.has_wgmma or head_dim <= 128 else 32
+    # Two resident blocks hide each other's waits, which is worth more than a second stage.
+    choices = [Tiling(keys, stages, residents=residents) for residents in (2, 1) for stages in (2, 1)]
+    return next((tiling for tiling in choices if tiling.fits(card, head_dim)), choices[-1])
 
 
 def prefill_tiling(card: Card, head_dim: int) -> Tiling:
