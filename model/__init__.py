@@ -1,0 +1,1 @@
+"""Flax NNX models and their checkpoints. Nothing here knows of requests."""

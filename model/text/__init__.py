@@ -1,0 +1,1 @@
+"""Text models: one shared decoder, and a short file for each family."""

@@ -1,0 +1,65 @@
+"""How a dimension of any size is split over any number of devices.
+
+Each device holds one run of the stored dimension, followed by zeros up to a common width. Zero weights add nothing to
+a product, so the padded model computes what the stored one does.
+"""
+
+from dataclasses import dataclass
+
+from jax.sharding import Mesh
+
+from meshserve.sharding.mesh import shard_count
+
+# Tensor cores want 16-byte rows.
+_ALIGNMENT = 8
+
+
+@dataclass(frozen=True)
+class Dim:
+    axis: str
+    stored_size: int
+    # The stored indices that each shard holds. Runs may repeat, or be empty.
+    runs: tuple[range, ...]
+    width: int
+
+    @property
+    def size(self) -> int:
+        return self.width * len(self.runs)
+
+    def times(self, unit: int) -> "Dim":
+        """This dimension with each entry widened to `unit` entries, as a head is to its features."""
+        runs = tuple(range(run.start * unit, run.stop * unit) for run in self.runs)
+        return Dim(self.axis, self.stored_size * unit, runs, self.width * unit)
+
+
+def split(mesh: Mesh, axis: str, size: int) -> Dim:
+    """Even shares with all the padding at the end, so that every index keeps its place."""
+    shards = shard_count(mesh, axis)
+    if shards == 1:
+        return Dim(axis, size, (range(size),), size)
+    return _consecutive(axis, size, shards, width=_ceil_div(size, shards * _ALIGNMENT) * _ALIGNMENT)
+
+
+def split_heads(mesh: Mesh, heads: int, kv_heads: int) -> tuple[Dim, Dim]:
+    """The query and KV heads, placed so that every query head is on a device with its KV head."""
+    shards, group = shard_count(mesh, "heads"), heads // kv_heads
+    if shards <= kv_heads:
+        kv = _consecutive("heads", kv_heads, shards, width=_ceil_div(kv_heads, shards))
+        return kv.times(group), kv
+
+    # More devices than KV heads: each is copied to several, which share out its query heads.
+    copies = shards // kv_heads
+    share = _consecutive("heads", group, copies, width=_ceil_div(group, copies))
+    idle = (range(0),) * (shards - copies * kv_heads)
+    query_runs = [range(h * group + run.start, h * group + run.stop) for h in range(kv_heads) for run in share.runs]
+    kv_runs = [range(h, h + 1) for h in range(kv_heads) for _ in range(copies)]
+    return Dim("heads", heads, (*query_runs, *idle), share.width), Dim("heads", kv_heads, (*kv_runs, *idle), 1)
+
+
+def _consecutive(axis: str, size: int, shards: int, width: int) -> Dim:
+    runs = tuple(range(min(i * width, size), min((i + 1) * width, size)) for i in range(shards))
+    return Dim(axis, size, runs, width)
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

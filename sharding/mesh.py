@@ -1,0 +1,45 @@
+"""The mesh, and the one table that says which logical axis is split over which of its axes."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+TENSOR = "tensor"
+
+MESH_AXIS: dict[str | None, str | None] = {
+    "heads": TENSOR,
+    "mlp": TENSOR,
+    "vocab": TENSOR,
+    "hidden": None,
+    None: None,
+}
+
+
+def build_mesh(tensor_parallel_size: int, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    devices = jax.devices() if devices is None else devices
+    if tensor_parallel_size > len(devices):
+        raise ValueError(
+            f"tensor_parallel_size is {tensor_parallel_size}, "
+            f"but JAX sees only {len(devices)} {devices[0].platform} device(s)"
+        )
+    return Mesh(np.array(devices[:tensor_parallel_size]), (TENSOR,))
+
+
+def partition(*axes: str | None) -> PartitionSpec:
+    return PartitionSpec(*(MESH_AXIS[axis] for axis in axes))
+
+
+def sharding(mesh: Mesh, *axes: str | None) -> NamedSharding:
+    """How an array with these logical axes lies on the mesh. With none, every device has all of it."""
+    return NamedSharding(mesh, partition(*axes))
+
+
+def shard_count(mesh: Mesh, axis: str) -> int:
+    mesh_axis = MESH_AXIS[axis]
+    return mesh.shape[mesh_axis] if mesh_axis else 1
+
+
+def platform(mesh: Mesh) -> str:
+    return mesh.devices.flat[0].platform
