@@ -41,6 +41,9 @@ class PagedAttention(Protocol):
     The step's keys and values are already in the cache. Outputs for padding queries are zero.
     """
 
+    @property
+    def name(self) -> str: ...
+
     def decode(
         self, queries: Float[Array, "rows heads head_dim"], cache: KVPages, rows: PagedRows, rule: ScoreRule
     ) -> Float[Array, "rows heads head_dim"]: ...

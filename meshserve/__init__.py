@@ -1,1 +1,37 @@
-"""meshserve: language-model serving in JAX on GPU meshes."""
+"""Language-model serving in JAX on GPU meshes.
+
+These names are the public API. They are imported on first use, so that a client never loads JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from meshserve.serving.api.client import Client
+    from meshserve.serving.llm import LLM
+    from meshserve.serving.messages import EngineError
+    from meshserve.serving.outputs.types import CompletionOutput, Logprob, RequestOutput
+    from meshserve.serving.sampling_params import SamplingParams
+
+__version__ = "0.1.0"
+__all__ = ["LLM", "Client", "CompletionOutput", "EngineError", "Logprob", "RequestOutput", "SamplingParams"]
+
+_MODULES = {
+    "LLM": "llm",
+    "Client": "api.client",
+    "CompletionOutput": "outputs.types",
+    "EngineError": "messages",
+    "Logprob": "outputs.types",
+    "RequestOutput": "outputs.types",
+    "SamplingParams": "sampling_params",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'meshserve' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"meshserve.serving.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

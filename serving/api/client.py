@@ -1,0 +1,118 @@
+"""A client for the gRPC service, with the same types as `LLM`. It imports no JAX."""
+
+import contextlib
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from meshserve.proto import generate_pb2 as pb
+from meshserve.proto.generate_pb2_grpc import GenerateServiceStub
+from meshserve.serving.api import wire
+from meshserve.serving.outputs.types import RequestOutput
+from meshserve.serving.sampling_params import SamplingParams
+
+# Text, {"prompt_token_ids": [...]}, or a conversation.
+Input = str | Mapping[str, Any] | Sequence[Mapping[str, str]]
+
+
+class Client:
+    """A bad request raises ValueError and a passed `timeout` TimeoutError; other failures are `grpc.RpcError`s."""
+
+    def __init__(self, address: str = "127.0.0.1:50051") -> None:
+        self._address = address
+        options = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 2000)]
+        self._channel = grpc.insecure_channel(address, options)
+        self._stub = GenerateServiceStub(self._channel)
+
+    def generate(
+        self,
+        prompt: Input,
+        sampling_params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        timeout: float | None = None,
+    ) -> RequestOutput:
+        """Completes one prompt or answers one conversation."""
+        request = _request(prompt, sampling_params, request_id)
+        with _python_errors():
+            response = self._stub.Generate(request, timeout=timeout)
+        return wire.result_from_wire(response, request.prompt or None, list(response.prompt_token_ids))
+
+    def stream(
+        self,
+        prompt: Input,
+        sampling_params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Generator[RequestOutput, None, None]:
+        """Like `generate`, with each result holding only what is new. Closing the stream cancels the request."""
+        request = _request(prompt, sampling_params, request_id)
+        call = self._stub.GenerateStream(request, timeout=timeout)
+        prompt_token_ids: list[int] = []
+        try:
+            with _python_errors():
+                for response in call:
+                    prompt_token_ids += response.prompt_token_ids
+                    yield wire.result_from_wire(response, request.prompt or None, prompt_token_ids)
+        finally:
+            call.cancel()
+
+    def abort(self, request_id: str) -> bool:
+        """Returns whether a request with that id was running."""
+        return self._stub.Abort(pb.AbortRequest(request_id=request_id)).found
+
+    def model_info(self) -> pb.ModelInfo:
+        return self._stub.GetModelInfo(pb.GetModelInfoRequest())
+
+    def wait_until_ready(self, timeout: float = 600) -> None:
+        """Waits for the server to start and load its model."""
+        checker, deadline = health_pb2_grpc.HealthStub(self._channel), time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            with contextlib.suppress(grpc.RpcError):
+                if (
+                    checker.Check(health_pb2.HealthCheckRequest(), timeout=1).status
+                    == health_pb2.HealthCheckResponse.SERVING
+                ):
+                    return
+            time.sleep(0.1)
+        raise TimeoutError(f"no server was ready at {self._address} within {timeout} s")
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _request(prompt: Input, params: SamplingParams | None, request_id: str | None) -> pb.GenerateRequest:
+    fields: Mapping[str, Any]
+    if isinstance(prompt, str):
+        fields = {"prompt": prompt}
+    else:
+        fields = prompt if isinstance(prompt, Mapping) else {"messages": prompt}
+    sampling = None if params is None else wire.params_to_wire(params)
+    try:
+        return pb.GenerateRequest(request_id=request_id, sampling=sampling, **fields)
+    except TypeError as error:
+        raise ValueError(
+            f'a prompt must be a string, {{"prompt_token_ids": [...]}} or a conversation: {error}'
+        ) from None
+
+
+@contextlib.contextmanager
+def _python_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+            raise ValueError(error.details()) from None
+        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise TimeoutError("the request did not finish within its timeout") from None
+        raise

@@ -1,0 +1,78 @@
+"""The engine in a child process, so that a server's front end never imports JAX or waits on a device."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.console import show_logs
+from meshserve.serving.messages import Command, EngineError, EngineInfo, StepReport
+
+Message = EngineInfo | StepReport | EngineError
+
+
+class EngineProcess:
+    """Calls `receive` from a thread: with EngineInfo once it is warm, then with reports, and last with an error."""
+
+    def __init__(self, config: EngineConfig, folder: ModelFolder, receive: Callable[[Message], object]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(config, folder, theirs), name="meshserve-engine")
+        self._process.start()
+        theirs.close()
+        self._reader = threading.Thread(target=self._read, args=(receive,), daemon=True)
+        self._reader.start()
+
+    def send(self, command: Command) -> None:
+        # If the engine has gone, the reader is about to say so.
+        with contextlib.suppress(ConnectionError):
+            self._connection.send(command)
+
+    def close(self) -> None:
+        """The engine holds nothing that must be saved."""
+        self._process.kill()
+        self._reader.join()
+        self._connection.close()
+
+    def _read(self, receive: Callable[[Message], object]) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                receive(self._connection.recv())
+        self._process.join()
+        code = self._process.exitcode or 0
+        cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        receive(EngineError(f"the engine process {cause}"))
+
+
+def _serve(config: EngineConfig, folder: ModelFolder, connection: Connection) -> None:
+    # These often go to the whole process group, and it is the front end that decides when to stop.
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, signal.SIG_IGN)
+    commands: SimpleQueue[Command] = SimpleQueue()
+    threading.Thread(target=_forward_commands, args=(connection, commands), daemon=True).start()
+    show_logs()
+
+    from meshserve.serving.engine import Engine
+
+    try:
+        engine = Engine(config, folder)
+    except ValueError as error:
+        connection.send(EngineError(str(error)))
+        return
+    engine.runner.warm_up()
+    connection.send(engine.info)
+    engine.run(commands, connection.send)
+
+
+def _forward_commands(connection: Connection, commands: SimpleQueue[Command]) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            commands.put(connection.recv())
+    # The front end has gone, and the main thread may be deep in a load or a compile.
+    os._exit(1)

@@ -1,0 +1,83 @@
+"""Between the Python types and their protobuf messages, in both directions."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from meshserve.proto import generate_pb2 as pb
+from meshserve.serving.outputs.types import CompletionOutput, Logprob, RequestOutput
+from meshserve.serving.sampling_params import SamplingParams
+
+
+def params_to_wire(params: SamplingParams) -> pb.SamplingParams:
+    return pb.SamplingParams(**dataclasses.asdict(dataclasses.replace(params)))
+
+
+def params_from_wire(message: pb.SamplingParams, model_defaults: Mapping[str, Any]) -> SamplingParams:
+    given = {field.name: value for field, value in message.ListFields()}
+    return SamplingParams(**{"max_tokens": None, **model_defaults, **given})
+
+
+def result_to_wire(result: RequestOutput, params: SamplingParams) -> pb.GenerateResponse:
+    """Leaves out what depends on the pieces already sent: the usage and the prompt's tokens."""
+    return pb.GenerateResponse(
+        request_id=result.request_id,
+        outputs=[_output_to_wire(output, params) for output in result.outputs],
+        finished=result.finished,
+        prompt_logprobs=[_entry_to_wire(entry, params.prompt_logprobs) for entry in result.prompt_logprobs or ()],
+    )
+
+
+def result_from_wire(message: pb.GenerateResponse, prompt: str | None, prompt_token_ids: list[int]) -> RequestOutput:
+    prompt_logprobs = [
+        _entry_from_wire(entry) if entry.HasField("token") else None for entry in message.prompt_logprobs
+    ]
+    return RequestOutput(
+        request_id=message.request_id,
+        prompt=prompt,
+        prompt_token_ids=prompt_token_ids,
+        prompt_logprobs=prompt_logprobs or None,
+        outputs=[_output_from_wire(output) for output in message.outputs],
+        finished=message.finished,
+        num_cached_tokens=message.usage.cached_tokens,
+    )
+
+
+def _output_to_wire(output: CompletionOutput, params: SamplingParams) -> pb.CompletionOutput:
+    return pb.CompletionOutput(
+        index=output.index,
+        text=output.text,
+        token_ids=output.token_ids,
+        logprobs=[_entry_to_wire(entry, params.logprobs) for entry in output.logprobs or ()],
+        cumulative_logprob=output.cumulative_logprob,
+        finish_reason=output.finish_reason,
+        stop_string=output.stop_reason if isinstance(output.stop_reason, str) else None,
+        stop_token_id=output.stop_reason if isinstance(output.stop_reason, int) else None,
+    )
+
+
+def _output_from_wire(message: pb.CompletionOutput) -> CompletionOutput:
+    scored, stop_field = message.HasField("cumulative_logprob"), message.WhichOneof("stop_reason")
+    return CompletionOutput(
+        index=message.index,
+        text=message.text,
+        token_ids=list(message.token_ids),
+        cumulative_logprob=message.cumulative_logprob if scored else None,
+        logprobs=[_entry_from_wire(entry) for entry in message.logprobs] if scored else None,
+        finish_reason=message.finish_reason or None,
+        stop_reason=getattr(message, stop_field) if stop_field else None,
+    )
+
+
+def _entry_to_wire(entry: dict[int, Logprob] | None, top_count: int | None) -> pb.TokenLogprobs:
+    if entry is None:
+        return pb.TokenLogprobs()
+    logprobs = [pb.Logprob(token_id=token_id, **vars(item)) for token_id, item in entry.items()]
+    return pb.TokenLogprobs(token=logprobs[0], top=sorted(logprobs, key=lambda item: item.rank)[:top_count])
+
+
+def _entry_from_wire(message: pb.TokenLogprobs) -> dict[int, Logprob]:
+    return {
+        item.token_id: Logprob(item.logprob, item.rank, item.decoded_token if item.HasField("decoded_token") else None)
+        for item in (message.token, *message.top)
+    }

@@ -1,0 +1,1 @@
+"""Offline benchmarks, set against what the machine can do."""

@@ -1,0 +1,125 @@
+"""Throughput and latency of `LLM` on random prompts."""
+
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from meshserve.serving.bench.work import Load, least_work
+from meshserve.serving.execution.hardware import arithmetic_rate, read_bandwidth
+from meshserve.serving.llm import LLM
+from meshserve.serving.sampling_params import SamplingParams
+
+
+class Trial(NamedTuple):
+    seconds: float
+    steps: int
+    # Medians over the requests.
+    first_token_seconds: float
+    seconds_per_token: float
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    num_prompts: int
+    input_len: int
+    output_len: int
+    seconds: float
+    output_tokens_per_second: float
+    first_token_ms: float
+    ms_per_output_token: float
+    bandwidth_share: float
+    arithmetic_share: float
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    setup: str
+    gigabytes_per_second: float
+    gigaflops: float
+    peak_resident_gigabytes: float
+    results: list[Result]
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.model}: {self.setup}",
+            f"Measured limits: {self.gigabytes_per_second:,.1f} GB/s, {self.gigaflops:,.0f} GFLOP/s. "
+            f"Peak resident memory: {self.peak_resident_gigabytes:.2f} GB.",
+            "",
+            f"{'':10} {'prompts':>7} {'in':>6} {'out':>6} {'out tok/s':>10} {'first token':>12} {'each token':>11} "
+            f"{'bandwidth':>10} {'arithmetic':>11}",
+        ]
+        lines += [
+            f"{r.name:10} {r.num_prompts:7} {r.input_len:6} {r.output_len:6} {r.output_tokens_per_second:10,.1f} "
+            f"{r.first_token_ms:9,.0f} ms {r.ms_per_output_token:8.1f} ms "
+            f"{r.bandwidth_share:10.0%} {r.arithmetic_share:11.0%}"
+            for r in self.results
+        ]
+        return "\n".join(lines)
+
+
+def benchmark(engine_arguments: Mapping[str, Any], loads: Mapping[str, Load], trials: int) -> Report:
+    """Runs each load once to compile it, and reports the median of the trials after that."""
+    rng = np.random.default_rng(0)
+    with LLM(**engine_arguments) as llm:
+        info, config = llm._engine.info, llm._engine.runner.model_config
+        if (longest := max(load.input_len + load.output_len for load in loads.values())) > info.max_model_len:
+            raise ValueError(
+                f"input and output add up to {longest:,} tokens, over max_model_len of {info.max_model_len:,}"
+            )
+        medians = {}
+        for name, load in loads.items():
+            _, *timed = (run_trial(llm, load, rng) for _ in range(1 + trials))
+            medians[name] = sorted(timed)[trials // 2]
+    peak_resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    # The devices of a CPU mesh share one processor.
+    devices = 1 if info.device_kind == "cpu" else info.tensor_parallel_size
+    bandwidth, arithmetic = devices * read_bandwidth(), devices * arithmetic_rate(info.dtype)
+    results = []
+    for name, load in loads.items():
+        trial = medians[name]
+        work = least_work(config, jnp.dtype(info.dtype).itemsize, load, trial.steps)
+        results.append(
+            Result(
+                name,
+                *load,
+                seconds=trial.seconds,
+                output_tokens_per_second=load.num_prompts * load.output_len / trial.seconds,
+                first_token_ms=1000 * trial.first_token_seconds,
+                ms_per_output_token=1000 * trial.seconds_per_token,
+                bandwidth_share=work.bytes_read / trial.seconds / bandwidth,
+                arithmetic_share=work.operations / trial.seconds / arithmetic,
+            )
+        )
+    setup = f"{info.dtype} on {info.tensor_parallel_size} x {info.device_kind}, {info.attention} attention"
+    return Report(
+        str(engine_arguments["model"]), setup, bandwidth / 1e9, arithmetic / 1e9, peak_resident / 1e9, results
+    )
+
+
+def run_trial(llm: LLM, load: Load, rng: np.random.Generator) -> Trial:
+    """Fresh prompts each time, so the prefix cache gives nothing."""
+    token_ids = rng.integers(llm._engine.info.vocab_size, size=(load.num_prompts, load.input_len))
+    prompts = [{"prompt_token_ids": row} for row in token_ids.tolist()]
+    params = SamplingParams(temperature=0, max_tokens=load.output_len, ignore_eos=True)
+    first: dict[str, float] = {}
+    last: dict[str, float] = {}
+    steps_before, started = llm._frontend.load.steps, time.perf_counter()
+    for result in llm.stream(prompts, params):
+        last[result.request_id] = time.perf_counter() - started
+        first.setdefault(result.request_id, last[result.request_id])
+    return Trial(
+        seconds=time.perf_counter() - started,
+        steps=llm._frontend.load.steps - steps_before,
+        first_token_seconds=statistics.median(first.values()),
+        seconds_per_token=statistics.median(last[key] - first[key] for key in first) / max(load.output_len - 1, 1),
+    )

@@ -1,0 +1,44 @@
+"""Checks on values that users pass. Each returns the value as a plain Python one, or names what is wrong."""
+
+import math
+import reprlib
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+
+def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ValueError(f"{name} must be an integer, not {reprlib.repr(value)}")
+    _require_within(name, int(value), low, high)
+    return int(value)
+
+
+def number(name: str, value: Any, low: float, high: float, *, above_low: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ValueError(f"{name} must be a number, not {reprlib.repr(value)}")
+    if above_low and not low < float(value) <= high:
+        raise ValueError(f"{name} must be above {low:,} and at most {high:,}, not {value}")
+    _require_within(name, float(value), low, high)
+    return float(value)
+
+
+def items(name: str, value: Any, most: float = math.inf) -> list[Any]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise ValueError(f"{name} must be a list, not {reprlib.repr(value)}")
+    listed = list(value)
+    if len(listed) > most:
+        raise ValueError(f"{name} has {len(listed):,} entries, but the limit is {most:,}")
+    return listed
+
+
+def one_of(name: str, value: Any, choices: Iterable[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {reprlib.repr(value)}")
+
+
+def _require_within(name: str, value: float, low: float, high: float) -> None:
+    # Written so that NaN fails.
+    if not low <= value <= high:
+        allowed = f"at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
+        raise ValueError(f"{name} must be {allowed}, not {value}")

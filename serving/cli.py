@@ -1,0 +1,127 @@
+"""The `meshserve` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import dataclasses
+import json
+import sys
+import typing
+from typing import Any
+
+import meshserve
+from meshserve.serving import checks
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.console import show_logs
+from meshserve.serving.messages import EngineError
+from meshserve.serving.sampling_params import SamplingParams
+
+# Prompts, tokens in, tokens out.
+_BENCH_LOADS = {"throughput": (32, 128, 64), "latency": (1, 32, 64)}
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    show_logs()
+    try:
+        arguments.run(arguments)
+    except (ValueError, EngineError) as error:
+        sys.exit(f"meshserve: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _generate(arguments: argparse.Namespace) -> None:
+    params = SamplingParams(**_fields_of(SamplingParams, arguments))
+    prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    with meshserve.LLM(**_fields_of(EngineConfig, arguments)) as llm:
+        as_chat = not arguments.raw and llm.get_tokenizer().chat_template
+        for result in llm.stream([{"role": "user", "content": prompt}] if as_chat else prompt, params):
+            print(result.outputs[0].text, end="", flush=True)
+    print()
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    from meshserve.serving.api.server import serve
+
+    port = checks.integer("--grpc-port", arguments.grpc_port, 0, 65535)
+    serve(EngineConfig(**_fields_of(EngineConfig, arguments)), arguments.host, port)
+
+
+def _bench(arguments: argparse.Namespace) -> None:
+    from meshserve.serving.bench.offline import benchmark
+    from meshserve.serving.bench.work import Load
+
+    given = {name: value for name in Load._fields if (value := getattr(arguments, name)) is not None}
+    for name, value in (given | {"num_iters": arguments.num_iters}).items():
+        checks.integer(_flag(name), value, 1)
+    names = [arguments.load] if arguments.load else _BENCH_LOADS
+    loads = {name: Load(*_BENCH_LOADS[name])._replace(**given) for name in names}
+    report = benchmark(_fields_of(EngineConfig, arguments), loads, arguments.num_iters)
+    print(json.dumps(dataclasses.asdict(report), indent=2) if arguments.json else report)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="meshserve", description="Language-model serving in JAX on GPU meshes.")
+    parser.add_argument("--version", action="version", version=f"meshserve {meshserve.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, description: str) -> argparse.ArgumentParser:
+        # An abbreviation that works today could become ambiguous with the next flag.
+        subparser = commands.add_parser(name, help=description, description=description, allow_abbrev=False)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    generate = command("generate", _generate, "Answer one prompt, streaming the text to standard output.")
+    _add_engine_arguments(generate)
+    generate.add_argument("prompt", help="the text, or - to read it from standard input")
+    generate.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    generate.add_argument("--max-tokens", type=int, default=256, help="default: %(default)s")
+    generate.add_argument("--temperature", type=float, default=0.0, help="default: 0, the likeliest token")
+    generate.add_argument("--top-p", type=float, default=1.0, help="default: %(default)s")
+    generate.add_argument("--top-k", type=int, default=0, help="default: 0, no limit")
+    generate.add_argument("--stop", action="append", help="a string that ends the output; may be repeated")
+
+    serve = command("serve", _serve, "Serve a model over gRPC.")
+    _add_engine_arguments(serve)
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    serve.add_argument("--grpc-port", type=int, default=50051, help="0 picks a free port (default: %(default)s)")
+
+    bench = command("bench", _bench, "Measure offline throughput and latency against the machine's limits.")
+    bench.add_argument("load", nargs="?", choices=list(_BENCH_LOADS), help="default: both")
+    _add_engine_arguments(bench)
+    bench.add_argument("--num-prompts", type=int, help="default: 32 for throughput, 1 for latency")
+    bench.add_argument("--input-len", type=int, help="default: 128 for throughput, 32 for latency")
+    bench.add_argument("--output-len", type=int, help="default: 64")
+    bench.add_argument("--num-iters", type=int, default=3, help="timed trials of each load (default: %(default)s)")
+    bench.add_argument("--json", action="store_true", help="print the report as JSON")
+    return parser
+
+
+def _add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a hub name, or a folder with config.json and safetensors files")
+    group = parser.add_argument_group("engine")
+    for option in dataclasses.fields(EngineConfig):
+        if not option.metadata:
+            continue
+        kind = (typing.get_args(option.type) or [option.type])[0]
+        flags = [_flag(option.name), *(["-tp"] if option.name == "tensor_parallel_size" else [])]
+        description = option.metadata["help"] + ("" if option.default is None else f" (default: {option.default})")
+        details: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if kind is not bool:
+            details = {"type": kind, "choices": option.metadata["choices"] or None}
+        group.add_argument(*flags, default=argparse.SUPPRESS, help=description, **details)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _fields_of(record: type, arguments: argparse.Namespace) -> dict[str, Any]:
+    return {
+        field.name: getattr(arguments, field.name) for field in dataclasses.fields(record) if field.name in arguments
+    }
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""The engine's arguments, shared by `LLM` and the command line."""
+
+import difflib
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from meshserve.serving import checks
+
+logger = logging.getLogger(__name__)
+
+# vLLM's arguments that have nothing to act on here.
+IGNORED_ARGUMENTS = (
+    "compilation_config",
+    "disable_custom_all_reduce",
+    "disable_log_stats",
+    "enable_chunked_prefill",
+    "enforce_eager",
+    "max_seq_len_to_capture",
+    "swap_space",
+    "tokenizer_mode",
+    "trust_remote_code",
+)
+_DTYPES = {name: name for name in ("auto", "float32", "bfloat16", "float16")} | {"float": "float32", "half": "float16"}
+
+
+def _option(default: Any, description: str, *, choices: tuple[Any, ...] = (), least: int | None = None) -> Any:
+    return field(default=default, metadata={"help": description, "choices": choices, "least": least})
+
+
+@dataclass(kw_only=True)
+class EngineConfig:
+    model: str
+    tokenizer: str | None = _option(None, "hub name or folder of the tokenizer (default: the model's)")
+    skip_tokenizer_init: bool = _option(False, "load no tokenizer: token ids in, token ids out")
+    revision: str | None = _option(None, "branch, tag or commit of a hub model")
+    download_dir: str | None = _option(None, "where hub files are kept (default: Hugging Face's cache)")
+    load_format: str = _option("auto", "dummy makes random weights", choices=("auto", "safetensors", "dummy"))
+    dtype: str = _option("auto", "auto is float32 on a CPU and 16 bits on a GPU", choices=tuple(_DTYPES))
+    tensor_parallel_size: int = _option(1, "devices to split the model over; any count works", least=1)
+    max_model_len: int | None = _option(None, "most tokens in a prompt and its output (default: the model's)", least=2)
+    max_num_seqs: int | None = _option(None, "most sequences in a step (default: 256 on a GPU, 64 on a CPU)", least=1)
+    max_num_batched_tokens: int | None = _option(
+        None, "most tokens in a step (default: 2048 on a GPU, 512 on a CPU)", least=1
+    )
+    gpu_memory_utilization: float = _option(0.9, "share of each GPU's memory for weights, cache and working memory")
+    kv_cache_memory_bytes: int | None = _option(
+        None, "size of the KV cache on each device (default: what is left on a GPU, 2 GiB in all on a CPU)", least=1
+    )
+    num_gpu_blocks_override: int | None = _option(None, "exact number of KV cache pages", least=1)
+    block_size: int = _option(16, "tokens in a KV cache page", choices=(16, 32, 64))
+    enable_prefix_caching: bool = _option(True, "reuse the cache of prompts that start alike")
+    attention_backend: str = _option(
+        "auto", "auto takes the Pallas kernels wherever they pass their check", choices=("auto", "pallas", "xla")
+    )
+    max_logprobs: int = _option(20, "most logprobs that a request may ask for at each position", least=0)
+    seed: int | None = _option(0, "seeds the requests that bring no seed of their own", least=0)
+
+    def __post_init__(self) -> None:
+        self.dtype = _dtype_name(self.dtype)
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if value is None and option.name != "seed":
+                # Scripts written for vLLM pass None to mean the default.
+                value = option.default
+            if isinstance(value, os.PathLike):
+                value = os.fspath(value)
+            if option.metadata.get("choices"):
+                checks.one_of(option.name, value, option.metadata["choices"])
+            if value is not None and option.metadata.get("least") is not None:
+                value = checks.integer(option.name, value, option.metadata["least"])
+            setattr(self, option.name, value)
+        if not isinstance(self.model, str) or not self.model:
+            raise ValueError("model must be a hub name or the path of a folder")
+        checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":
+        known = [option.name for option in fields(cls)]
+        for name in arguments:
+            if name not in known and name not in IGNORED_ARGUMENTS:
+                close = difflib.get_close_matches(name, [*known, *IGNORED_ARGUMENTS], n=1)
+                raise TypeError(f"unknown argument {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        if ignored := [name for name in arguments if name in IGNORED_ARGUMENTS]:
+            logger.warning("Ignoring vLLM arguments that have no effect in meshserve: %s", ", ".join(ignored))
+        return cls(**{name: value for name, value in arguments.items() if name in known})
+
+
+def _dtype_name(dtype: Any) -> str:
+    # jnp.float32 and np.float32 have a __name__; NumPy's and torch's dtype objects print theirs.
+    name = getattr(dtype, "__name__", str(dtype or "auto")).removeprefix("torch.")
+    return _DTYPES.get(name, name)

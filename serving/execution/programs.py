@@ -1,0 +1,62 @@
+"""Compiles the steps: each when it is first needed, or all before a server opens."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from jax.sharding import Mesh
+from jax.stages import Compiled, Lowered
+
+from meshserve.serving.console import progress_bar
+from meshserve.serving.execution.buckets import Buckets
+from meshserve.serving.execution.steps import Steps
+from meshserve.sharding.mesh import platform
+
+
+class Program(NamedTuple):
+    # The method of `Steps` that lowers it.
+    step: str
+    size: int | None = None
+
+
+def compile_for(mesh: Mesh, lowered: Lowered) -> Compiled:
+    options = {}
+    if platform(mesh) != "cpu" and mesh.size > 1 and "xla_gpu_enable_command_buffer" not in os.getenv("XLA_FLAGS", ""):
+        # Otherwise every all-reduce ends a CUDA graph.
+        options["xla_gpu_enable_command_buffer"] = "+COLLECTIVES"
+    return lowered.compile(options or None)
+
+
+class Programs:
+    def __init__(self, steps: Steps, buckets: Buckets) -> None:
+        self._steps, self._buckets = steps, buckets
+        self._compiled: dict[Program, Compiled] = {}
+
+    def get(self, step: str, size: int | None = None) -> Compiled:
+        program = Program(step, size)
+        if program not in self._compiled:
+            quick = step not in ("prefill", "decode")
+            with progress_bar(
+                f"Compiling {step} ({size} tokens)", 1, unit="program", leave=False, disable=quick
+            ) as bar:
+                self._compiled[program] = compile_for(self._steps.mesh, self._lower(program))
+                bar.update()
+        return self._compiled[program]
+
+    def compile_all(self) -> None:
+        programs = [Program("prefill", tokens) for tokens in self._buckets.tokens]
+        programs += [
+            Program(step, rows) for step in ("decode", "pick", "sample", "score") for rows in self._buckets.rows
+        ]
+        programs += [Program("set_pages"), Program("set_history")]
+        # XLA compiles without the interpreter lock. A GPU's compiles time kernels on the card, so they take turns.
+        workers = min(4, os.cpu_count() or 1) if platform(self._steps.mesh) == "cpu" else 1
+        with ThreadPoolExecutor(workers) as pool, progress_bar("Compiling", len(programs), unit="program") as bar:
+            compiled = pool.map(lambda program: compile_for(self._steps.mesh, self._lower(program)), programs)
+            for program, result in zip(programs, compiled, strict=True):
+                self._compiled[program] = result
+                bar.update()
+
+    def _lower(self, program: Program) -> Lowered:
+        lower = getattr(self._steps, program.step)
+        return lower() if program.size is None else lower(program.size)

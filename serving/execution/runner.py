@@ -1,0 +1,133 @@
+"""Dispatches planned steps to the devices without waiting for them."""
+
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from meshserve.model.text.decoder import Decoder
+from meshserve.serving.execution import settings
+from meshserve.serving.execution.buckets import Buckets
+from meshserve.serving.execution.packing import StepLayout, pack_step
+from meshserve.serving.execution.programs import Programs
+from meshserve.serving.execution.results import PendingRows, PendingStep
+from meshserve.serving.execution.steps import DeviceState, Steps
+from meshserve.serving.scheduling.scheduler import Chunk, StepPlan
+
+
+class _Row(NamedTuple):
+    """A position whose logits are needed."""
+
+    chunk: Chunk
+    position: int
+    # Among the step's tokens.
+    token_index: int
+
+
+class Runner:
+    def __init__(self, model: Decoder, steps: Steps) -> None:
+        self.capacity, self._vocab_size = steps.capacity, steps.vocab_size
+        self.model_config = model.config
+        self._buckets = Buckets(steps.capacity)
+        self._programs = Programs(steps, self._buckets)
+        self._weights, self._head_weights = jax.tree.leaves(model), jax.tree.leaves(model.head)
+        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding), steps.state_shapes)
+        self._model_state, self._last_tokens, self._history = zeros
+        # By slot. The extra row pads batches.
+        self._no_slot = steps.capacity.max_sequences
+        self._settings = settings.idle_settings(self._no_slot + 1, self._no_slot)
+        self._needs_sampler = np.zeros(self._no_slot + 1, bool)
+
+    @property
+    def state(self) -> DeviceState:
+        return DeviceState(self._model_state, self._last_tokens, self._history)
+
+    def dispatch(self, plan: StepPlan) -> PendingStep:
+        for chunk in plan.admitted:
+            self._set_up_slot(chunk)
+        finished = self._forward(plan)
+
+        sampled, scored = [], []
+        for chunk, end in zip(plan.chunks, itertools.accumulate(c.end - c.start for c in plan.chunks), strict=True):
+            if chunk.samples:
+                sampled.append(_Row(chunk, chunk.end - 1, end - 1))
+            scored += [_Row(chunk, position, end - (chunk.end - position)) for position in chunk.scored]
+        most = self.capacity.max_sequences
+        return PendingStep(
+            finished,
+            [self._score_prompts(scored[first : first + most]) for first in range(0, len(scored), most)],
+            self._sample(sampled) if sampled else None,
+        )
+
+    def warm_up(self) -> None:
+        """After this, no request causes a compile."""
+        self._programs.compile_all()
+
+    def close(self) -> None:
+        for array in jax.tree.leaves((self._weights, self.state)):
+            if not array.is_deleted():
+                array.delete()
+
+    def _set_up_slot(self, chunk: Chunk) -> None:
+        sequence, slot = chunk.sequence, np.int32(chunk.slot)
+        self._settings[slot] = settings.settings_row(sequence.request, chunk.slot, self._vocab_size)
+        self._needs_sampler[slot] = settings.needs_sampler(sequence.request)
+        if chunk.start > 0:
+            page_table = self._model_state.page_table
+            pages = _padded(sequence.pages, page_table.shape[1], 0)
+            self._model_state = self._model_state._replace(
+                page_table=self._programs.get("set_pages")(page_table, slot, pages)
+            )
+        if settings.uses_history(sequence.request):
+            row = settings.history_row(sequence, self._vocab_size)
+            self._history = self._programs.get("set_history")(self._history, slot, *row)
+
+    def _forward(self, plan: StepPlan) -> Array:
+        if plan.tokens == len(plan.chunks):
+            step, size = "decode", self._buckets.for_rows(plan.tokens)
+        else:
+            step, size = "prefill", self._buckets.for_tokens(plan.tokens)
+        packed = pack_step(plan.chunks, StepLayout.of(size, self.capacity), self.capacity)
+        forward = self._programs.get(step, size)
+        self._model_state, finished = forward(self._model_state, self._weights, self._last_tokens, packed)
+        return finished
+
+    def _sample(self, rows: list[_Row]) -> PendingRows:
+        size = self._buckets.for_rows(len(rows))
+        slots = _padded([row.chunk.slot for row in rows], size, self._no_slot)
+        token_ids, logits = self._pick(rows, slots)
+        if self._needs_sampler[slots].any():
+            chosen = self._settings[slots]
+            chosen["position"][: len(rows)] = [row.position + 1 for row in rows]
+            packed = chosen.view(np.int32).reshape(size, -1)
+            state = self._last_tokens, self._history
+            (self._last_tokens, self._history), token_ids = self._programs.get("sample", size)(state, logits, packed)
+        sequences = [row.chunk.sequence for row in rows]
+        counts = [sequence.request.params.logprobs for sequence in sequences]
+        wants_scores = any(count is not None for count in counts)
+        scores = self._programs.get("score", size)(logits, token_ids) if wants_scores else None
+        return PendingRows(sequences, token_ids, scores, counts)
+
+    def _score_prompts(self, rows: list[_Row]) -> PendingRows:
+        size = self._buckets.for_rows(len(rows))
+        _, logits = self._pick(rows, _padded([], size, self._no_slot))
+        next_ids = _padded([row.chunk.sequence.token_ids[row.position + 1] for row in rows], size, 0)
+        sequences = [row.chunk.sequence for row in rows]
+        counts = [sequence.request.params.prompt_logprobs for sequence in sequences]
+        return PendingRows(sequences, next_ids, self._programs.get("score", size)(logits, next_ids), counts)
+
+    def _pick(self, rows: list[_Row], slots: np.ndarray) -> tuple[Array, Array]:
+        packed = np.stack([_padded([row.token_index for row in rows], len(slots), 0), slots])
+        self._last_tokens, token_ids, logits = self._programs.get("pick", len(slots))(
+            self._last_tokens, self._head_weights, self._model_state.hidden, packed
+        )
+        return token_ids, logits
+
+
+def _padded(values: list[int], size: int, padding: int) -> np.ndarray:
+    padded = np.full(size, padding, np.int32)
+    padded[: len(values)] = values
+    return padded

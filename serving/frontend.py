@@ -1,0 +1,53 @@
+"""The text side of the engine's boundary, shared by every API. It imports no JAX."""
+
+from collections.abc import Callable, Iterable
+
+from meshserve.serving.inputs.requests import Prompt, RequestBuilder
+from meshserve.serving.messages import Abort, Command, EngineError, EngineLoad, StepReport, Submit
+from meshserve.serving.outputs.generation import Generation
+from meshserve.serving.sampling_params import SamplingParams
+
+
+class Frontend:
+    """Routes the engine's updates to generations. Threads share it only through single dict operations."""
+
+    def __init__(self, builder: RequestBuilder, send: Callable[[Command], None]) -> None:
+        self.builder, self._send = builder, send
+        self.load = EngineLoad()
+        self._routes: dict[int, Generation] = {}
+        self._error: EngineError | None = None
+
+    def prepare(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Generation:
+        return Generation(request_id, prompt, self.builder.requests(prompt, params), self.builder.tokenizer)
+
+    def start(self, generations: Iterable[Generation]) -> None:
+        requests = []
+        for generation in generations:
+            self._routes.update({request.id: generation for request in generation.requests})
+            requests += generation.requests
+        # Checked after the routes are in place, so that a failure at any moment reaches every generation.
+        if self._error:
+            raise EngineError(str(self._error))
+        self._send(Submit(requests))
+
+    def cancel(self, generations: Iterable[Generation]) -> None:
+        """Frees whatever the generations still hold in the engine."""
+        ids = (request.id for generation in generations for request in generation.requests)
+        if live := [request_id for request_id in ids if self._routes.pop(request_id, None)]:
+            self._send(Abort(live))
+
+    def receive(self, report: StepReport | EngineError) -> None:
+        if isinstance(report, EngineError):
+            self._error = self._error or report
+            for waiting in set(self._routes.copy().values()):
+                waiting.fail(self._error)
+            return
+        self.load = report.load
+        stopped_by_text = []
+        for update in report.updates:
+            if (generation := self._routes.get(update.request_id)) and generation.add(update):
+                self._routes.pop(update.request_id, None)
+                if update.finish_reason is None:
+                    stopped_by_text.append(update.request_id)
+        if stopped_by_text:
+            self._send(Abort(stopped_by_text))

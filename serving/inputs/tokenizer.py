@@ -1,0 +1,103 @@
+"""Text and conversations to token ids, through the model's own tokenizer and chat template."""
+
+import os
+import reprlib
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import jinja2
+
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.serving import checks
+from meshserve.serving.config import EngineConfig
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class Tokenizer:
+    def __init__(self, folder: ModelFolder) -> None:
+        # transformers would otherwise announce that PyTorch is missing, which is as it should be.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        from transformers import AutoTokenizer
+
+        try:
+            self.pretrained: Any = AutoTokenizer.from_pretrained(
+                folder.path, local_files_only=True, trust_remote_code=False
+            )
+        except Exception as error:
+            raise ValueError(
+                f"the tokenizer in {folder.path} cannot be read: {' '.join(str(error).split())}"
+            ) from error
+        self.backend = self.pretrained.backend_tokenizer
+        # tokenizer.json can carry these over from training, and a prompt must never be cut or padded.
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+    @classmethod
+    def open(cls, config: EngineConfig, model_folder: ModelFolder) -> "Tokenizer | None":
+        if config.skip_tokenizer_init:
+            return None
+        folder = ModelFolder(config.tokenizer, None, config.download_dir) if config.tokenizer else model_folder
+        if any(map(folder.has, _VOCABULARY_FILES)):
+            return cls(folder)
+        if config.load_format == "dummy" and not config.tokenizer:
+            return None
+        raise ValueError(f"{folder.path} has no tokenizer.json; name one with tokenizer, or set skip_tokenizer_init")
+
+    def encode(self, text: str, max_tokens: int, *, add_special_tokens: bool) -> list[int]:
+        if len(text) > max_tokens and len(text) > max_tokens * self._longest_token:
+            raise ValueError(f"the prompt has {len(text):,} characters, too many for max_model_len of {max_tokens:,}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"the prompt is not valid Unicode: character {error.start} is a lone surrogate") from None
+        # The batch form lets other threads run.
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def render_chat(self, messages: Any, **template_options: Any) -> str:
+        """The text includes any BOS that the model expects, so it is encoded without adding special tokens."""
+        conversation = [
+            _message(f"messages[{i}]", message) for i, message in enumerate(checks.items("messages", messages))
+        ]
+        if not conversation:
+            raise ValueError("messages is empty")
+        if not (template_options.get("chat_template") or self.pretrained.chat_template):
+            raise ValueError("this model has no chat template; send a plain prompt instead")
+        try:
+            return self.pretrained.apply_chat_template(conversation, tokenize=False, **template_options)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template rejected the messages: {error}") from None
+
+    def token_text(self, token_id: int) -> str:
+        """The token as it reads inside a text. Decoded alone, a SentencePiece token would lose its leading space."""
+        lead_id, lead_length = self._lead
+        return self.backend.decode([lead_id, token_id], skip_special_tokens=False)[lead_length:]
+
+    @cached_property
+    def _lead(self) -> tuple[int, int]:
+        token_id = self.backend.encode("a", add_special_tokens=False).ids[-1]
+        return token_id, len(self.backend.decode([token_id], skip_special_tokens=False))
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.backend.get_vocab()))
+
+
+def _message(name: str, message: Any) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
+        raise ValueError(f"{name} must have a role and content, not {reprlib.repr(message)}")
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    elif isinstance(content, list):
+        content = "\n".join(_text_part(name, part) for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f"the content of {name} must be text, not {reprlib.repr(content)}")
+    return {**message, "content": content}
+
+
+def _text_part(name: str, part: Any) -> str:
+    if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+        raise ValueError(f"{name} has a part that is not text: {reprlib.repr(part)}")
+    return part["text"]

@@ -1,0 +1,174 @@
+"""The Python API."""
+
+import contextlib
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
+from queue import SimpleQueue
+from typing import Any, Self
+
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.serving import checks
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.console import progress_bar, show_logs
+from meshserve.serving.engine import Engine
+from meshserve.serving.frontend import Frontend
+from meshserve.serving.inputs.requests import Prompt, RequestBuilder
+from meshserve.serving.inputs.tokenizer import Tokenizer
+from meshserve.serving.messages import Command, EngineError, Shutdown
+from meshserve.serving.outputs.generation import Generation
+from meshserve.serving.outputs.types import RequestOutput
+from meshserve.serving.sampling_params import SamplingParams
+
+PromptType = str | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model loaded on this process's devices. docs/python.md lists the arguments.
+
+    The engine has a thread of its own. An interrupt reaches only the caller's, so it cannot leave a step half done.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **engine_arguments: Any) -> None:
+        show_logs()
+        config = EngineConfig.from_arguments({"model": model, **engine_arguments})
+        folder = ModelFolder(config.model, config.revision, config.download_dir)
+        tokenizer = Tokenizer.open(config, folder)
+        self._engine = Engine(config, folder)
+        self._builder = RequestBuilder(config, folder, tokenizer, self._engine.info)
+        self._request_numbers = itertools.count()
+
+        commands: SimpleQueue[Command] = SimpleQueue()
+        self._frontend = Frontend(self._builder, commands.put)
+        thread = threading.Thread(
+            target=self._engine.run, args=(commands, self._frontend.receive), name="meshserve-engine", daemon=True
+        )
+        thread.start()
+        # Also runs when the LLM is collected or the interpreter exits.
+        self._shut_down = weakref.finalize(self, _shut_down, thread, commands, self._frontend)
+
+    def generate(
+        self, prompts: PromptType | Sequence[PromptType], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Completes the prompts as one batch, and returns their results in order."""
+        generations = self._prepare(_prompts(prompts), self._builder.prompt, sampling_params)
+        return self._finish(generations, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or several as one batch."""
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+        }
+        generations = self._prepare(
+            _conversations(messages), lambda c: self._builder.chat(c, **options), sampling_params
+        )
+        return self._finish(generations, use_tqdm)
+
+    def stream(
+        self, prompts: PromptType | Sequence[PromptType] | Conversation, sampling_params: Params = None
+    ) -> Generator[RequestOutput, None, None]:
+        """Yields output as it is generated, each result holding only what is new. Closing the stream aborts it.
+
+        Takes what `generate` takes, or one conversation.
+        """
+        listed = _prompts(prompts)
+        if listed and isinstance(listed[0], Mapping) and "role" in listed[0]:
+            generations = self._prepare([listed], self._builder.chat, sampling_params)
+        else:
+            generations = self._prepare(listed, self._builder.prompt, sampling_params)
+        return self._run(generations, streaming=True)
+
+    def get_tokenizer(self) -> Any:
+        """The model's transformers tokenizer."""
+        return self._builder.require_tokenizer("get_tokenizer").pretrained
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without `sampling_params` uses: the defaults, changed by generation_config.json."""
+        return SamplingParams(**self._builder.model_defaults)
+
+    def close(self) -> None:
+        """Frees the devices. Calls that are still running raise EngineError."""
+        self._shut_down()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prepare(self, inputs: list[Any], read: Callable[[Any], Prompt], params: Params) -> list[Generation]:
+        """Checks every input before any of them runs."""
+        params = self.get_default_sampling_params() if params is None else params
+        each = params if isinstance(params, Sequence) else [params] * len(inputs)
+        if len(each) != len(inputs):
+            raise ValueError(f"there are {len(inputs)} prompts but {len(each)} sampling_params")
+        generations = []
+        for number, (item, item_params) in enumerate(zip(inputs, each, strict=True)):
+            try:
+                generations.append(self._frontend.prepare(str(next(self._request_numbers)), read(item), item_params))
+            except ValueError as error:
+                raise ValueError(f"prompt {number}: {error}" if len(inputs) > 1 else str(error)) from None
+        return generations
+
+    def _finish(self, generations: list[Generation], use_tqdm: bool) -> list[RequestOutput]:
+        results = {}
+        with progress_bar("Generating", len(generations), unit="prompt", disable=not use_tqdm) as bar:
+            tokens, stream = 0, self._run(generations, streaming=False)
+            with contextlib.closing(stream):
+                for result in stream:
+                    results[result.request_id] = result
+                    tokens += sum(len(output.token_ids) for output in result.outputs)
+                    if elapsed := bar.format_dict["elapsed"]:
+                        bar.set_postfix_str(f"{tokens / elapsed:.1f} output tokens/s", refresh=False)
+                    bar.update()
+        return [results[generation.request_id] for generation in generations]
+
+    def _run(self, generations: list[Generation], *, streaming: bool) -> Generator[RequestOutput, None, None]:
+        woken: SimpleQueue[Generation] = SimpleQueue()
+        for generation in generations:
+            generation.listen(woken.put, streaming=streaming)
+        try:
+            self._frontend.start(generations)
+            unfinished = len(generations)
+            while unfinished:
+                if result := woken.get().take():
+                    unfinished -= result.finished
+                    yield result
+        finally:
+            self._frontend.cancel(generations)
+
+
+def _shut_down(thread: threading.Thread, commands: SimpleQueue[Command], frontend: Frontend) -> None:
+    frontend.receive(EngineError("this LLM has been closed"))
+    commands.put(Shutdown())
+    # The garbage collector can run on the engine's own thread.
+    if thread is not threading.current_thread():
+        thread.join()
+
+
+def _prompts(prompts: Any) -> list[Any]:
+    return [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
+
+
+def _conversations(messages: Any) -> list[Any]:
+    listed = checks.items("messages", messages)
+    return listed if listed and isinstance(listed[0], list | tuple) else [listed]

@@ -1,0 +1,87 @@
+"""What crosses the engine's boundary: token ids and settings in, token ids and logprobs out. No text."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from meshserve.serving.sampling_params import SamplingParams
+
+
+class EngineError(RuntimeError):
+    """The engine has failed or been closed. No request is at fault, and none can be served."""
+
+
+@dataclass(frozen=True)
+class TokenRequest:
+    """One sample of one prompt, already checked against the engine's limits."""
+
+    # Never reused, so a late update cannot reach the wrong request.
+    id: int
+    prompt: list[int]
+    params: SamplingParams
+    # These take the place of their namesakes in `params`, with the model's defaults and limits applied.
+    seed: int
+    max_tokens: int
+    stop_token_ids: frozenset[int]
+
+
+class TokenScores(NamedTuple):
+    """The model's own logprobs at one position, before any sampling setting."""
+
+    token_id: int
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class TokenUpdate(NamedTuple):
+    request_id: int
+    token_id: int
+    finish_reason: str | None
+    scores: TokenScores | None
+    cached_tokens: int
+    # For every prompt token but the first. Comes with a request's first token.
+    prompt_scores: list[TokenScores] | None
+
+
+class Submit(NamedTuple):
+    requests: list[TokenRequest]
+
+
+class Abort(NamedTuple):
+    request_ids: list[int]
+
+
+class Shutdown(NamedTuple):
+    pass
+
+
+Command = Submit | Abort | Shutdown
+
+
+class EngineLoad(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    pages_in_use: int = 0
+    # Since the engine started.
+    preemptions: int = 0
+    steps: int = 0
+
+
+class StepReport(NamedTuple):
+    updates: list[TokenUpdate]
+    load: EngineLoad
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What the engine settled on at start-up."""
+
+    vocab_size: int
+    max_model_len: int
+    dtype: str
+    device_kind: str
+    tensor_parallel_size: int
+    attention: str
+    num_pages: int
+    page_size: int

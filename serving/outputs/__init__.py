@@ -1,0 +1,1 @@
+"""From sampled token ids to what users get back."""

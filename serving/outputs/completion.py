@@ -1,0 +1,76 @@
+"""One sample's tokens as pieces of output. Streamed or not, a result is these same pieces joined."""
+
+from collections.abc import Sequence
+
+from meshserve.serving.inputs.tokenizer import Tokenizer
+from meshserve.serving.messages import TokenRequest, TokenScores, TokenUpdate
+from meshserve.serving.outputs.detokenizer import Detokenizer
+from meshserve.serving.outputs.stop_strings import StopStrings
+from meshserve.serving.outputs.types import CompletionOutput, Logprob
+
+
+class Completion:
+    def __init__(self, index: int, request: TokenRequest, tokenizer: Tokenizer | None) -> None:
+        self._index, self._params, self._tokenizer = index, request.params, tokenizer
+        skip_special = request.params.skip_special_tokens
+        self._detokenizer = tokenizer and Detokenizer(
+            tokenizer.backend, request.prompt, skip_special_tokens=skip_special
+        )
+        self._stops = StopStrings(request.params.stop or (), keep_stop=request.params.include_stop_str_in_output)
+        self._generated = 0
+        self._cumulative_logprob = None if request.params.logprobs is None else 0.0
+
+    def add(self, update: TokenUpdate) -> CompletionOutput:
+        self._generated += 1
+        finish_reason, stopped_by_token = update.finish_reason, update.finish_reason == "stop"
+        text = ""
+        if self._detokenizer:
+            if self._params.include_stop_str_in_output or not stopped_by_token:
+                text = self._detokenizer.add(update.token_id)
+            if finish_reason:
+                text += self._detokenizer.flush()
+
+        stop_reason: int | str | None
+        text, stop_reason = self._stops.add(text, may_stop=self._generated > self._params.min_tokens)
+        if stop_reason is not None:
+            finish_reason = "stop"
+        elif finish_reason:
+            text += self._stops.flush()
+            if stopped_by_token and update.token_id in (self._params.stop_token_ids or ()):
+                stop_reason = update.token_id
+
+        logprobs = None
+        if update.scores and self._cumulative_logprob is not None:
+            self._cumulative_logprob += update.scores.logprob
+            logprobs = [logprob_entry(update.scores, self._tokenizer)]
+        return CompletionOutput(
+            self._index, text, [update.token_id], self._cumulative_logprob, logprobs, finish_reason, stop_reason
+        )
+
+    def abort(self) -> CompletionOutput:
+        text = self._stops.flush() + (self._detokenizer.flush() if self._detokenizer else "")
+        logprobs: list[dict[int, Logprob]] | None = None if self._cumulative_logprob is None else []
+        return CompletionOutput(self._index, text, [], self._cumulative_logprob, logprobs, "abort")
+
+
+def logprob_entry(scores: TokenScores, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+    entry = {scores.token_id: Logprob(scores.logprob, scores.rank)}
+    for rank, (token_id, logprob) in enumerate(zip(scores.top_ids, scores.top_logprobs, strict=True), start=1):
+        entry[token_id] = Logprob(logprob, rank)
+    if tokenizer:
+        for token_id, item in entry.items():
+            item.decoded_token = tokenizer.token_text(token_id)
+    return entry
+
+
+def join(pieces: Sequence[CompletionOutput]) -> CompletionOutput:
+    last = pieces[-1]
+    return CompletionOutput(
+        index=last.index,
+        text="".join(piece.text for piece in pieces),
+        token_ids=[token_id for piece in pieces for token_id in piece.token_ids],
+        cumulative_logprob=last.cumulative_logprob,
+        logprobs=None if last.logprobs is None else [entry for piece in pieces for entry in piece.logprobs or ()],
+        finish_reason=last.finish_reason,
+        stop_reason=last.stop_reason,
+    )

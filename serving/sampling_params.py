@@ -1,0 +1,84 @@
+import math
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from meshserve.serving import checks
+
+MAX_SAMPLES = 1024
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 4096
+# Keeps every step of sampling within float32.
+_LARGEST_FACTOR = 1_000_000
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to generate, with vLLM's names and defaults. docs/python.md describes each field."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    def __post_init__(self) -> None:
+        self.n = checks.integer("n", self.n, 1, MAX_SAMPLES)
+        self.temperature = checks.number("temperature", self.temperature, 0, _LARGEST_FACTOR)
+        self.top_p = checks.number("top_p", self.top_p, 0, 1, above_low=True)
+        self.top_k = checks.integer("top_k", self.top_k, -1)
+        self.min_p = checks.number("min_p", self.min_p, 0, 1)
+        self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = checks.number(
+            "repetition_penalty", self.repetition_penalty, 1 / _LARGEST_FACTOR, _LARGEST_FACTOR
+        )
+        for name, low in (("seed", -math.inf), ("max_tokens", 1), ("logprobs", 0), ("prompt_logprobs", 0)):
+            if getattr(self, name) is not None:
+                setattr(self, name, checks.integer(name, getattr(self, name), low))
+        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})")
+        self.stop = _stop_strings(self.stop)
+        stop_ids = [] if self.stop_token_ids is None else checks.items("stop_token_ids", self.stop_token_ids)
+        self.stop_token_ids = [checks.integer("stop_token_ids", token, 0) for token in stop_ids]
+        self.logit_bias = None if self.logit_bias is None else _biases(self.logit_bias)
+
+
+def _stop_strings(stop: str | Sequence[str] | None) -> list[str]:
+    if stop is None:
+        return []
+    strings = [stop] if isinstance(stop, str) else checks.items("stop", stop, MAX_STOP_STRINGS)
+    for string in strings:
+        if not isinstance(string, str) or not 0 < len(string) <= MAX_STOP_LENGTH:
+            raise ValueError(
+                f"stop must hold strings of 1 to {MAX_STOP_LENGTH:,} characters, not {reprlib.repr(string)}"
+            )
+    return strings
+
+
+def _biases(logit_bias: Mapping[int, float]) -> dict[int, float]:
+    if not isinstance(logit_bias, Mapping):
+        raise ValueError(f"logit_bias must map token ids to numbers, not {reprlib.repr(logit_bias)}")
+    biases = {}
+    for token, bias in logit_bias.items():
+        # JSON has only string keys.
+        token = int(token) if isinstance(token, str) and token.isdecimal() else token
+        biases[checks.integer("a token id in logit_bias", token, 0)] = checks.number(
+            f"logit_bias[{token}]", bias, -math.inf, _LARGEST_FACTOR
+        )
+    return biases

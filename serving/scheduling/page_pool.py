@@ -1,0 +1,48 @@
+from collections import OrderedDict
+
+
+class PagePool:
+    """Reference-counted pages. A free page keeps its key, and so its contents, until it is handed out again."""
+
+    def __init__(self, num_pages: int) -> None:
+        self._references = [0] * num_pages
+        # In the order they will be handed out: those without a key, then the least recently used.
+        self._free = OrderedDict.fromkeys(range(num_pages))
+        self._page_by_key: dict[bytes, int] = {}
+        self._key_by_page: dict[int, bytes] = {}
+
+    @property
+    def free_count(self) -> int:
+        return len(self._free)
+
+    @property
+    def used_count(self) -> int:
+        return len(self._references) - len(self._free)
+
+    def is_free(self, page: int) -> bool:
+        return page in self._free
+
+    def allocate(self) -> int:
+        page, _ = self._free.popitem(last=False)
+        if page in self._key_by_page:
+            del self._page_by_key[self._key_by_page.pop(page)]
+        self._references[page] = 1
+        return page
+
+    def share(self, page: int) -> None:
+        self._free.pop(page, None)
+        self._references[page] += 1
+
+    def release(self, page: int) -> None:
+        self._references[page] -= 1
+        if self._references[page] == 0:
+            self._free[page] = None
+            self._free.move_to_end(page, last=page in self._key_by_page)
+
+    def find(self, key: bytes) -> int | None:
+        return self._page_by_key.get(key)
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Makes a full page findable, unless another already holds the same tokens."""
+        if key not in self._page_by_key:
+            self._page_by_key[key], self._key_by_page[page] = page, key

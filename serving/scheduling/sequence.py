@@ -1,0 +1,41 @@
+from dataclasses import dataclass, field
+
+from meshserve.serving.messages import TokenRequest, TokenScores
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """A request's progress. Steps are planned ahead of their results, so counts include dispatched steps."""
+
+    request: TokenRequest
+    # The prompt, and the generated tokens that have been read back.
+    token_ids: list[int]
+    # Tokens that are being sampled on the device.
+    in_flight: int = 0
+    # Tokens whose keys and values are in the cache.
+    computed: int = 0
+    # The row of the device's per-request tables, while running.
+    slot: int | None = None
+    pages: list[int] = field(default_factory=list)
+    # One for each full page of `token_ids`, made as they are needed.
+    page_keys: list[bytes] = field(default_factory=list)
+    published_pages: int = 0
+    # Prompt tokens that the prefix cache supplied at first admission.
+    cached_tokens: int | None = None
+    # Prompt positions whose logprobs have been planned, and those that have been read back.
+    scored: int = 0
+    prompt_scores: list[TokenScores] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) + self.in_flight
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - len(self.request.prompt)
+
+    @property
+    def unscored(self) -> range:
+        """The prompt positions that must still run through the model to give prompt logprobs."""
+        wanted = self.request.params.prompt_logprobs is not None
+        return range(self.scored, len(self.request.prompt) - 1 if wanted else 0)
