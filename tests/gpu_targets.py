@@ -69,6 +69,18 @@ def parse_ptxas(log):
     ]
 
 
+@contextlib.contextmanager
+def _standard_output():
+    """Sends it to a file, including what native code writes."""
+    with tempfile.TemporaryFile("w+") as file, open(os.dup(1), "w") as original:
+        sys.stdout.flush()
+        os.dup2(file.fileno(), 1)
+        try:
+            yield file
+        finally:
+            os.dup2(original.fileno(), 1)
+
+
 @dataclass(frozen=True)
 class Target:
     kind: str
@@ -117,16 +129,16 @@ class Target:
         """
         kernels = []
         with (
-            tempfile.TemporaryDirectory() as dumps,
-            mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1", MOSAIC_GPU_DUMP_TO=dumps),
+            _standard_output() as log,
+            mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"),
             jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
             # With no device to ask, Mosaic assumes an H100, and has no public way to be told otherwise.
             mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=self.capability),
             mock.patch("jax.experimental.mosaic.gpu.core._SMEM_SIZE_BOUND", self.shared_kib << 10),
         ):
             yield kernels
-            for log in sorted(Path(dumps).glob("*.ptxas")):
-                kernels += parse_ptxas(log.read_text())
+            log.seek(0)
+            kernels += parse_ptxas(log.read())
 
 
 TARGETS = {

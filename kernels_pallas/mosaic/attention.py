@@ -32,6 +32,8 @@ class MosaicAttention:
             raise ValueError("Decode runs one warpgroup a block.")
         if self.prefill_tiling and self.prefill_tiling.warpgroups > 1 and not self.card.has_wgmma:
             raise ValueError("Prefill runs two warpgroups a block only on Hopper.")
+        if self.card.has_wgmma and any(t and t.keys < 64 for t in (self.decode_tiling, self.prefill_tiling)):
+            raise ValueError("wgmma needs blocks of at least 64 keys.")
 
     @property
     def name(self) -> str:

@@ -95,16 +95,16 @@ def prefill(
         turn_barrier, *ring_scratch = scratch
         ring = SharedRing(spec, cache, page_table, *ring_scratch)
 
-        @pl.when(warpgroup < warpgroups)
-        def _attend() -> None:
+        def attending() -> None:
             plgpu.set_max_registers(_ATTENDING_REGISTERS, action="increase")
             ring.open()
             for_each_tile(partial(attend_and_store, ring, PingPong(warpgroup, turn_barrier)))
 
-        @pl.when(warpgroup == warpgroups)
-        def _fetch() -> None:
+        def fetching() -> None:
             plgpu.set_max_registers(_FETCHING_REGISTERS, action="decrease")
             for_each_tile(lambda _, run: ring.fill(run))
+
+        lax.cond(warpgroup < warpgroups, attending, fetching)
 
     if warpgroups == 1:
         threads, scratch = 1, private_ring(spec).scratch(spec)

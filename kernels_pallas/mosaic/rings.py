@@ -86,10 +86,11 @@ class Ring(ABC):
         """
         size, copies_per_page = self.spec.copy_keys, self.spec.page_size // self.spec.copy_keys
         first, last = lax.div(run.start + block * self.spec.tiling.keys, size), lax.div(run.stop - 1, size)
+        pool: Ref = self.cache[side]
         buffer = self.buffers.at[self._slot(block, side)]
 
         def source(index: Scalar) -> Ref:
-            page = self.cache[side].at[self.page_table[run.row, lax.div(index, copies_per_page)], run.kv_head]
+            page = pool.at[self.page_table[run.row, lax.div(index, copies_per_page)], run.kv_head]
             return page if copies_per_page == 1 else page.at[pl.ds(lax.rem(index, copies_per_page) * size, size)]
 
         return [

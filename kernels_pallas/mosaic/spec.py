@@ -60,7 +60,10 @@ class KernelSpec:
 
     def shared_heads(self, *shape: int) -> Any:
         """Shared memory for `shape` heads, laid out as the tensor cores read it."""
-        transforms = plgpu.TilingTransform((8, self.swizzle // ELEMENT_BYTES)), plgpu.SwizzleTransform(self.swizzle)
+        transforms = (
+            plgpu.TilingTransform((8, self.swizzle // ELEMENT_BYTES)),  # type: ignore[abstract]
+            plgpu.SwizzleTransform(self.swizzle),  # type: ignore[abstract]
+        )
         return plgpu.SMEM((*shape, self.head_dim), self.dtype, transforms=transforms)
 
     def kernel(self, body: Callable[..., None], **options: Any) -> Callable[..., Any]:

@@ -14,10 +14,14 @@ _RESERVED_BYTES = 1024  # CUDA keeps this much of a multiprocessor's shared memo
 
 @dataclass(frozen=True)
 class Tiling:
-    keys: int = 64  # Keys in a block: a multiple of 64, or with mma also 32.
+    keys: int = 64  # Keys in a block: 64, 128 or 256, and with mma also 32.
     stages: int = 2  # Blocks of keys and values that shared memory holds.
     warpgroups: int = 1  # Two share each block, and a third fetches for them. Only for prefill with wgmma.
     residents: int = 2  # Thread blocks that a multiprocessor is expected to run at once.
+
+    def __post_init__(self) -> None:
+        if self.keys not in (32, 64, 128, 256) or self.warpgroups not in (1, 2) or min(self.stages, self.residents) < 1:
+            raise ValueError(f"The kernels cannot use {self}.")
 
     @property
     def queries(self) -> int:

@@ -85,13 +85,13 @@ def test_decode_shares_out_uneven_rows(target):
 
 
 def test_decode_merges_one_long_row_from_many_workers():
-    case = random_case([1400], heads=7, kv_heads=1, head_dim=64, dtype=F16, page_size=64)
+    case = random_case([1400], heads=7, kv_heads=1, head_dim=64, dtype=F16, page_size=32)
     check(interpreted("h100", 7), "decode", case)
 
 
 @pytest.mark.parametrize(("target", "head_dim", "heads"), [("h100", 96, 3), ("l4", 256, 1)])
 def test_decode_with_window_and_soft_cap(target, head_dim, heads):
-    case = random_case([500, 30, 200, 201], heads=heads, kv_heads=1, head_dim=head_dim, dtype=F16, page_size=32)
+    case = random_case([500, 30, 200, 201], heads=heads, kv_heads=1, head_dim=head_dim, dtype=F16, page_size=64)
     check(interpreted(target, 2), "decode", case, window=200, soft_cap=3.0)
 
 
