@@ -1,4 +1,36 @@
+import functools
 import os
+from pathlib import Path
+
+import pytest
+
+from tests.tiny_models import write_model
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# Shared by the workers and the servers that tests start, and kept apart from the user's.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "xla")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """From a name in `tiny_models.CONFIGS` to its folder, which tests must not change."""
+    return functools.cache(lambda name: write_model(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def open_llm(tiny_model):
+    """Few buckets, and steps small enough that most prompts are cut into chunks."""
+    from meshserve import LLM
+
+    def open_llm(name="llama3", **arguments):
+        folder = tiny_model(name) if isinstance(name, str) else name
+        return LLM(folder, **{"max_num_seqs": 4, "max_num_batched_tokens": 32, **arguments})
+
+    return open_llm
+
+
+@pytest.fixture(scope="session")
+def llm(open_llm):
+    with open_llm() as shared:
+        yield shared

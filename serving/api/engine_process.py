@@ -25,6 +25,7 @@ class EngineProcess:
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(config, folder, theirs), name="meshserve-engine")
         self._process.start()
+        self.pid = self._process.pid
         theirs.close()
         self._reader = threading.Thread(target=self._read, args=(receive,), daemon=True)
         self._reader.start()

@@ -74,7 +74,7 @@ async def _serve(config: EngineConfig, folder: ModelFolder, host: str, port: int
     with contextlib.closing(engine):
         await set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
         await server.start()
-        logger.info("Listening on %s:%d, and loading the model.", host, port)
+        logger.info("Listening on %s:%d. Loading the model in engine process %s.", host, port, engine.pid)
         relaying = asyncio.create_task(relay())
         relaying.add_done_callback(lambda _: stop_requested.set())
         await stop_requested.wait()

@@ -12,6 +12,9 @@ from meshserve.serving.execution.buckets import Buckets
 from meshserve.serving.execution.steps import Steps
 from meshserve.sharding.mesh import platform
 
+# What XLA puts in CUDA graphs by default, and collectives, without which every all-reduce would end a graph.
+_IN_CUDA_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,COLLECTIVES"
+
 
 class Program(NamedTuple):
     # The method of `Steps` that lowers it.
@@ -22,8 +25,7 @@ class Program(NamedTuple):
 def compile_for(mesh: Mesh, lowered: Lowered) -> Compiled:
     options = {}
     if platform(mesh) != "cpu" and mesh.size > 1 and "xla_gpu_enable_command_buffer" not in os.getenv("XLA_FLAGS", ""):
-        # Otherwise every all-reduce ends a CUDA graph.
-        options["xla_gpu_enable_command_buffer"] = "+COLLECTIVES"
+        options["xla_gpu_enable_command_buffer"] = _IN_CUDA_GRAPHS
     return lowered.compile(options or None)
 
 

@@ -19,11 +19,14 @@ class Tokenizer:
     def __init__(self, folder: ModelFolder) -> None:
         # transformers would otherwise announce that PyTorch is missing, which is as it should be.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        from transformers import AutoTokenizer
+        from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
+        # The model's type picks the tokenizer's class. The rest of config.json is the engine's to judge.
+        model_type = str(folder.config.get("model_type")) if folder.has("config.json") else ""
+        config = CONFIG_MAPPING[model_type]() if model_type in CONFIG_MAPPING else PreTrainedConfig()
         try:
             self.pretrained: Any = AutoTokenizer.from_pretrained(
-                folder.path, local_files_only=True, trust_remote_code=False
+                folder.path, config=config, local_files_only=True, trust_remote_code=False
             )
         except Exception as error:
             raise ValueError(
@@ -33,6 +36,9 @@ class Tokenizer:
         # tokenizer.json can carry these over from training, and a prompt must never be cut or padded.
         self.backend.no_truncation()
         self.backend.no_padding()
+        # A SentencePiece token loses its leading space at the start of a text, so output is decoded after this one.
+        self.lead_token_id: int = self.backend.encode("a", add_special_tokens=False).ids[-1]
+        self._lead_length = len(self.backend.decode([self.lead_token_id]))
 
     @classmethod
     def open(cls, config: EngineConfig, model_folder: ModelFolder) -> "Tokenizer | None":
@@ -69,15 +75,9 @@ class Tokenizer:
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template rejected the messages: {error}") from None
 
-    def token_text(self, token_id: int) -> str:
-        """The token as it reads inside a text. Decoded alone, a SentencePiece token would lose its leading space."""
-        lead_id, lead_length = self._lead
-        return self.backend.decode([lead_id, token_id], skip_special_tokens=False)[lead_length:]
-
-    @cached_property
-    def _lead(self) -> tuple[int, int]:
-        token_id = self.backend.encode("a", add_special_tokens=False).ids[-1]
-        return token_id, len(self.backend.decode([token_id], skip_special_tokens=False))
+    def decode(self, token_ids: list[int], *, skip_special_tokens: bool = False) -> str:
+        """The tokens as they read inside a text."""
+        return self.backend.decode([self.lead_token_id, *token_ids], skip_special_tokens)[self._lead_length :]
 
     @cached_property
     def _longest_token(self) -> int:

@@ -13,9 +13,7 @@ class Completion:
     def __init__(self, index: int, request: TokenRequest, tokenizer: Tokenizer | None) -> None:
         self._index, self._params, self._tokenizer = index, request.params, tokenizer
         skip_special = request.params.skip_special_tokens
-        self._detokenizer = tokenizer and Detokenizer(
-            tokenizer.backend, request.prompt, skip_special_tokens=skip_special
-        )
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, skip_special_tokens=skip_special)
         self._stops = StopStrings(request.params.stop or (), keep_stop=request.params.include_stop_str_in_output)
         self._generated = 0
         self._cumulative_logprob = None if request.params.logprobs is None else 0.0
@@ -59,7 +57,7 @@ def logprob_entry(scores: TokenScores, tokenizer: Tokenizer | None) -> dict[int,
         entry[token_id] = Logprob(logprob, rank)
     if tokenizer:
         for token_id, item in entry.items():
-            item.decoded_token = tokenizer.token_text(token_id)
+            item.decoded_token = tokenizer.decode([token_id])
     return entry
 
 

@@ -1,0 +1,47 @@
+"""Runs the stored reference cases through an engine."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from meshserve import SamplingParams
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def reference_cases(name):
+    return json.loads(Path(__file__).with_name(f"{name}.json").read_text())["cases"]
+
+
+def run_cases(llm, cases, **params):
+    prompts = [{"prompt_token_ids": case["prompt"]} for case in cases]
+    greedy = {"temperature": 0, "ignore_eos": True, "logprobs": 3}
+    each = [SamplingParams(max_tokens=len(case["output"]), **greedy, **case["sampling"], **params) for case in cases]
+    return llm.generate(prompts, each, use_tqdm=False)
+
+
+def assert_matches(results, cases):
+    """Float32: the same greedy tokens, and logprobs within 1e-3."""
+    for result, case in zip(results, cases, strict=True):
+        (output,) = result.outputs
+        assert output.token_ids == case["output"]
+        assert largest_logprob_error(result, case) < 1e-3
+        for entry, ids, logprobs in zip(output.logprobs, case["top_ids"], case["top_logprobs"], strict=True):
+            np.testing.assert_allclose([entry[token].logprob for token in ids], logprobs, atol=1e-3)
+
+
+def largest_logprob_error(result, case):
+    """Over the prompt, if it was scored, and over the output up to where a rounding tips a choice the other way."""
+    (output,) = result.outputs
+    errors = []
+    if result.prompt_logprobs:
+        scored = zip(result.prompt_logprobs[1:], case["prompt"][1:], case["prompt_logprobs"], strict=True)
+        errors += [entry[token].logprob - expected for entry, token, expected in scored]
+    for entry, chosen, token, expected in zip(
+        output.logprobs, output.token_ids, case["output"], case["logprobs"], strict=True
+    ):
+        errors.append(entry[token].logprob - expected if token in entry else np.inf)
+        if chosen != token:
+            break
+    return float(np.nan_to_num(np.abs(errors), nan=np.inf).max())

@@ -1,0 +1,107 @@
+"""The engine against transformers' stored outputs."""
+
+import collections
+
+import jax
+import pytest
+
+from meshserve import LLM, SamplingParams
+from tests.references.compare import SMOLLM2, assert_matches, largest_logprob_error, reference_cases, run_cases
+from tests.tiny_models import CONFIGS
+
+CASES = reference_cases("llama3")
+
+
+def test_alone(open_llm):
+    with open_llm(max_num_batched_tokens=128, enable_prefix_caching=False) as llm:
+        for case in CASES:
+            assert_matches(run_cases(llm, [case], prompt_logprobs=0), [case])
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [*((name, 1) for name in CONFIGS), ("llama3", 2), ("llama3", 3), ("llama3", 4), ("llama2", 3), ("wide_heads", 2)],
+)
+def test_batched_and_chunked_on_a_mesh(open_llm, name, devices):
+    with open_llm(name, tensor_parallel_size=devices) as llm:
+        cases = reference_cases(name)
+        assert_matches(run_cases(llm, cases, prompt_logprobs=0), cases)
+
+
+def test_from_the_prefix_cache(open_llm):
+    with open_llm() as llm:
+        first, second = run_cases(llm, CASES), run_cases(llm, CASES)
+        scored = run_cases(llm, CASES, prompt_logprobs=0)
+    assert [result.num_cached_tokens for result in first] == [0, 0, 0, 0, 0, 48, 32]
+    assert [result.num_cached_tokens for result in second] == [0, 0, 0, 32, 96, 48, 32]
+    for results in (first, second, scored):
+        assert_matches(results, CASES)
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_after_preemption(open_llm, prefix_caching):
+    cases = [*CASES[:4], CASES[6]] * 2
+    with open_llm(num_gpu_blocks_override=6, enable_prefix_caching=prefix_caching) as llm:
+        assert_matches(run_cases(llm, cases, prompt_logprobs=0), cases)
+        assert llm._frontend.load.preemptions > 0
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.25), ("float16", 0.03)])
+def test_sixteen_bit_types_stay_close(open_llm, dtype, tolerance):
+    cases = reference_cases("wide_heads")[:4]
+    with open_llm("wide_heads", dtype=dtype, max_num_seqs=1) as llm:
+        errors = map(largest_logprob_error, run_cases(llm, cases, prompt_logprobs=0), cases)
+        assert 1e-4 < max(errors) < tolerance
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the kernels need JAX 0.11")
+def test_through_the_pallas_kernels(open_llm):
+    cases = [
+        case | {key: case[key][:3] for key in ("output", "logprobs")} for case in reference_cases("wide_heads")[1:4]
+    ]
+    with open_llm("wide_heads", dtype="float16", attention_backend="pallas") as llm:
+        assert llm._engine.info.attention.startswith("Mosaic")
+        results = run_cases(llm, cases, prompt_logprobs=0)
+    assert [result.outputs[0].token_ids for result in results] == [case["output"] for case in cases]
+    assert max(map(largest_logprob_error, results, cases)) < 0.03
+
+
+@pytest.mark.parametrize("devices", [1, 2, 3, 4])
+def test_smollm2(devices):
+    cases = reference_cases("smollm2")
+    # The prompts share a system message, and together outgrow the pages.
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 7}
+    with LLM(SMOLLM2, tensor_parallel_size=devices, **limits) as llm:
+        assert_matches(run_cases(llm, cases[:1], prompt_logprobs=0), cases[:1])
+        if devices == 1:
+            params = SamplingParams(temperature=0, max_tokens=20, logprobs=3)
+            results = llm.chat([case["messages"] for case in cases], params)
+            assert_matches(results, cases)
+            assert [result.outputs[0].text for result in results] == [case["text"] for case in cases]
+            assert [result.num_cached_tokens for result in results] == [32, 16]
+            assert llm._frontend.load.preemptions > 0
+
+
+def bytes_on_each_device(tree):
+    held = collections.Counter()
+    for array in jax.tree.leaves(tree):
+        for shard in array.addressable_shards:
+            held[shard.device] += shard.data.nbytes
+    return list(held.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "weight_share", "cache_share"),
+    # Three KV heads make shares of 2/3 on two devices, and leave the fourth of four idle.
+    [("llama2", 2, 0.51, 1 / 2), ("llama2", 4, 0.27, 1 / 4), ("llama3", 2, 0.58, 2 / 3), ("llama3", 4, 0.33, 1 / 3)],
+)
+def test_weights_and_cache_are_really_split(open_llm, name, devices, weight_share, cache_share):
+    def held(count):
+        with open_llm(name, tensor_parallel_size=count) as llm:
+            runner = llm._engine.runner
+            return bytes_on_each_device(runner._weights), bytes_on_each_device(runner.state.model.caches)
+
+    ([all_weights], [all_cache]), (weights, cache) = held(1), held(devices)
+    assert len(weights) == devices
+    assert max(weights) <= weight_share * all_weights
+    assert cache == [pytest.approx(cache_share * all_cache)] * devices

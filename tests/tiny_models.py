@@ -1,0 +1,154 @@
+"""Tiny random checkpoints in the real on-disk layout, the same bytes on every machine. Needs neither JAX nor torch."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+SPECIAL_TOKENS = ["<unk>", "<s>", "</s>", "<eot>"]
+BOS, EOS, END_OF_TURN = 1, 2, 3
+VOCAB_SIZE = 301
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}"
+    "{{ message.role }}: {{ message.content }}<eot>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_COMMON = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": VOCAB_SIZE,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+CONFIGS = {
+    # The oldest spellings, and no grouping of queries.
+    "llama2": _COMMON
+    | {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_attention_heads": 4,
+        "rope_scaling": {"type": "linear", "factor": 2.0},
+        "torch_dtype": "float16",
+    },
+    # Nothing here divides by 2 or 4.
+    "llama3": _COMMON
+    | {
+        "hidden_size": 72,
+        "intermediate_size": 101,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "rope_theta": 500.0,
+        "rope_scaling": _LLAMA3_ROPE,
+        "tie_word_embeddings": True,
+        "torch_dtype": "bfloat16",
+    },
+    # The newest spellings, biases, and a head size that the Pallas kernels take.
+    "wide_heads": _COMMON
+    | {
+        "hidden_size": 96,
+        "intermediate_size": 128,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": _LLAMA3_ROPE | {"rope_theta": 2000.0},
+        "dtype": "float32",
+    },
+}
+
+
+def write_model(name, folder):
+    folder, config = Path(folder), CONFIGS[name]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, END_OF_TURN]}))
+
+    tensors = random_tensors(config)
+    if name == "llama2":
+        files = {tensor: f"model-0000{1 + i % 2}-of-00002.safetensors" for i, tensor in enumerate(tensors)}
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    else:
+        files = dict.fromkeys(tensors, "model.safetensors")
+    for file in set(files.values()):
+        save_file({key: tensors[key] for key in tensors if files[key] == file}, folder / file, {"format": "pt"})
+
+    tokenizer = sentencepiece_tokenizer() if name == "llama2" else byte_level_tokenizer()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": CHAT_TEMPLATE}))
+    return folder
+
+
+def random_tensors(config):
+    """Large enough that attention is sharp, so a wrong position or page changes the output."""
+    # NumPy promises a stable stream for this generator only.
+    rng = np.random.RandomState(0)
+    hidden, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    head_dim = config.get("head_dim", hidden // heads)
+    queries, keys = heads * head_dim, config.get("num_key_value_heads", heads) * head_dim
+    linears = {
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    tensors = {"model.embed_tokens.weight": rng.normal(0, 0.2, (VOCAB_SIZE, hidden))}
+    for layer in range(config["num_hidden_layers"]):
+        for module, shape in linears.items():
+            tensors[f"model.layers.{layer}.{module}.weight"] = rng.normal(0, 1.4 * shape[1] ** -0.5, shape)
+            if config.get("attention_bias"):
+                tensors[f"model.layers.{layer}.{module}.bias"] = rng.normal(0, 0.1, shape[0])
+        for norm in ("input_layernorm", "post_attention_layernorm"):
+            tensors[f"model.layers.{layer}.{norm}.weight"] = rng.normal(1, 0.2, hidden)
+    tensors["model.norm.weight"] = rng.normal(1, 0.2, hidden)
+    if not config.get("tie_word_embeddings"):
+        tensors["lm_head.weight"] = rng.normal(0, 0.2, (VOCAB_SIZE, hidden))
+    stored = config.get("dtype") or config["torch_dtype"]
+    return {key: value.astype(ml_dtypes.bfloat16 if stored == "bfloat16" else stored) for key, value in tensors.items()}
+
+
+def byte_level_tokenizer():
+    """Like Llama 3's."""
+    merges = [("Ġ", letter) for letter in "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNO"]
+    tokenizer = _tokenizer(sorted(pre_tokenizers.ByteLevel.alphabet()), merges)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return tokenizer
+
+
+def sentencepiece_tokenizer():
+    """Like Llama 2's: a marker for spaces, and byte tokens for whatever is not in the vocabulary."""
+    letters = "abcdefghijklmnopqrst"
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", *letters]
+    tokenizer = _tokenizer(pieces, [("▁", letter) for letter in letters], byte_fallback=True)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    return tokenizer
+
+
+def _tokenizer(pieces, merges, **options):
+    vocabulary = [*SPECIAL_TOKENS, *pieces, *map("".join, merges)]
+    assert len(vocabulary) == VOCAB_SIZE
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(vocabulary)}, merges, **options))
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return tokenizer
