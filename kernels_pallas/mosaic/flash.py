@@ -17,6 +17,8 @@ from meshserve.kernels_pallas.mosaic.turns import Turns
 
 PerQuery = Float[Array, " queries"]
 
+_STRIP = 8  # The columns of a tensor-core tile.
+
 
 class QueryTile(NamedTuple):
     """Up to 64 queries of one row and KV head.
@@ -120,11 +122,11 @@ def _mask(spec: KernelSpec, scores: Scores, tile: QueryTile, first_key: Scalar, 
     window, (queries, keys) = spec.rule.window, scores.shape
 
     def hide(scores: Scores) -> Scores:
-        positions = across(tile.position(spec, row_numbers(queries, layout)), keys, layout)
-        key_positions = first_key + plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=layout)
-        is_visible = key_positions <= positions
-        if window is not None:
-            is_visible &= key_positions > positions - window
+        # Built from one narrow strip: a full-width iota would hold a register for each column through the loop.
+        positions = across(tile.position(spec, row_numbers(queries, layout)), _STRIP, layout)
+        strip = positions - first_key - plgpu.broadcasted_iota(jnp.int32, positions.shape, 1, layout=layout)
+        distances = jnp.concatenate([strip - column for column in range(0, keys, _STRIP)], axis=1)
+        is_visible = distances >= 0 if window is None else (distances >= 0) & (distances < window)
         return jnp.where(is_visible, scores, -jnp.inf)
 
     any_hidden = first_key + keys - 1 > tile.position(spec, 0)

@@ -69,9 +69,7 @@ def prefill(
     def paged_prefill(
         queries: Ref, cache: KVPages, page_table: Ref, tiles: Tiles, outputs: Ref, buffers: Ref, *scratch: Ref
     ) -> None:
-        # KV heads vary fastest, so that blocks are launched in the order of their tiles.
-        block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
-        worker, kv_head = lax.div(block, spec.kv_heads), lax.rem(block, spec.kv_heads)
+        worker, kv_head, warpgroup = map(lax.axis_index, ("worker", "kv_head", "warpgroup"))
 
         def for_each_tile(action: Callable[[QueryTile, KeyRun], None]) -> None:
             @pl.loop(0, pl.cdiv(tiles.total[0] - worker, workers))
@@ -115,8 +113,9 @@ def prefill(
         paged_prefill,
         out_type=jax.ShapeDtypeStruct(flat_queries.shape, spec.dtype),
         scratch_types=(spec.shared_heads(warpgroups, WARPGROUP_QUERIES), *scratch),
-        grid=(workers * spec.kv_heads,),
-        grid_names=("block",),
+        # The last axis varies fastest, so blocks are launched in the order of their tiles.
+        grid=(workers, spec.kv_heads),
+        grid_names=("worker", "kv_head"),
         num_threads=threads,
         thread_name="warpgroup",
     )(flat_queries, cache, rows.page_table, cut_tiles(spec, rows, tokens, most_tiles)).reshape(queries.shape)

@@ -37,8 +37,9 @@ class Tiling:
 def decode_tiling(card: Card, head_dim: int) -> Tiling:
     # With mma, the widest heads leave no registers for the scores of 64 keys.
     keys = 64 if card.has_wgmma or head_dim <= 128 else 32
-    # Two resident blocks hide each other's waits, which is worth more than a second stage.
-    choices = [Tiling(keys, stages, residents=residents) for residents in (2, 1) for stages in (2, 1)]
+    # Resident blocks hide each other's waits, which is worth more than a second stage. Registers limit how many.
+    most_residents = 3 if card.has_wgmma and head_dim == 64 else 2
+    choices = [Tiling(keys, stages, residents=n) for n in range(most_residents, 0, -1) for stages in (2, 1)]
     return next((tiling for tiling in choices if tiling.fits(card, head_dim)), choices[-1])
 
 
