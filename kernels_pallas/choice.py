@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,9 @@ import numpy as np
 from meshserve.kernels_pallas.cases import Case, random_case
 from meshserve.kernels_pallas.paged import PagedAttention, ScoreRule
 from meshserve.kernels_pallas.reference import XlaAttention
+
+if TYPE_CHECKING:
+    from meshserve.kernels_pallas.mosaic import MosaicAttention
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +43,17 @@ def choose_attention(requested: str, device: jax.Device, rules: Iterable[ScoreRu
     return kernels
 
 
+def mosaic_kernels(device: jax.Device) -> "MosaicAttention":
+    """On a CPU, Hopper's kernels in the interpreter. Imported here because older versions of JAX cannot."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from meshserve.kernels_pallas.mosaic import Card, MosaicAttention
+
+    if device.platform == "cpu":
+        return MosaicAttention(Card((9, 0), multiprocessors=2, shared_bytes=227 << 10), plgpu.InterpretGPUParams())
+    return MosaicAttention(Card.of(device))
+
+
 def largest_error(attention: PagedAttention, step: str, case: Case, rule: ScoreRule) -> float:
     """How far `decode` or `prefill` is from the reference computed in float32. NaN counts as infinitely far."""
     widened = jax.tree.map(lambda x: x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x, case)
@@ -55,15 +69,7 @@ def _kernels(requested: str, device: jax.Device, shape: dict[str, Any]) -> Paged
         raise _Unusable("the device is a CPU")
     if jax.__version_info__ < (0, 11):
         raise _Unusable(f"the kernels need JAX 0.11 or later (and so Python 3.12), and this is JAX {jax.__version__}")
-
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    from meshserve.kernels_pallas.mosaic import Card, MosaicAttention
-
-    if device.platform == "cpu":
-        kernels = MosaicAttention(Card((9, 0), 2, 232448), plgpu.InterpretGPUParams())
-    else:
-        kernels = MosaicAttention(Card.of(device))
+    kernels = mosaic_kernels(device)
     if reason := kernels.unsupported(shape["head_dim"], shape["dtype"], shape["page_size"]):
         raise _Unusable(reason)
     return kernels

@@ -51,8 +51,8 @@ class Programs:
             Program(step, rows) for step in ("decode", "pick", "sample", "score") for rows in self._buckets.rows
         ]
         programs += [Program("set_pages"), Program("set_history")]
-        # XLA compiles without the interpreter lock. A GPU's compiles time kernels on the card, so they take turns.
-        workers = min(4, os.cpu_count() or 1) if platform(self._steps.mesh) == "cpu" else 1
+        # XLA compiles without the interpreter lock.
+        workers = min(4, os.cpu_count() or 1)
         with ThreadPoolExecutor(workers) as pool, progress_bar("Compiling", len(programs), unit="program") as bar:
             compiled = pool.map(lambda program: compile_for(self._steps.mesh, self._lower(program)), programs)
             for program, result in zip(programs, compiled, strict=True):

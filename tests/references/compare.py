@@ -14,6 +14,10 @@ def reference_cases(name):
     return json.loads(Path(__file__).with_name(f"{name}.json").read_text())["cases"]
 
 
+def shortened(case, tokens):
+    return case | {key: case[key][:tokens] for key in ("output", "logprobs", "top_ids", "top_logprobs")}
+
+
 def run_cases(llm, cases, **params):
     prompts = [{"prompt_token_ids": case["prompt"]} for case in cases]
     greedy = {"temperature": 0, "ignore_eos": True, "logprobs": 3}

@@ -6,7 +6,14 @@ import jax
 import pytest
 
 from meshserve import LLM, SamplingParams
-from tests.references.compare import SMOLLM2, assert_matches, largest_logprob_error, reference_cases, run_cases
+from tests.references.compare import (
+    SMOLLM2,
+    assert_matches,
+    largest_logprob_error,
+    reference_cases,
+    run_cases,
+    shortened,
+)
 from tests.tiny_models import CONFIGS
 
 CASES = reference_cases("llama3")
@@ -56,9 +63,7 @@ def test_sixteen_bit_types_stay_close(open_llm, dtype, tolerance):
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the kernels need JAX 0.11")
 def test_through_the_pallas_kernels(open_llm):
-    cases = [
-        case | {key: case[key][:3] for key in ("output", "logprobs")} for case in reference_cases("wide_heads")[1:4]
-    ]
+    cases = [shortened(case, 3) for case in reference_cases("wide_heads")[1:4]]
     with open_llm("wide_heads", dtype="float16", attention_backend="pallas") as llm:
         assert llm._engine.info.attention.startswith("Mosaic")
         results = run_cases(llm, cases, prompt_logprobs=0)

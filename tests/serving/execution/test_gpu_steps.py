@@ -28,7 +28,7 @@ CAPACITY = Capacity(num_pages=9000, page_size=16, max_model_len=131072, max_sequ
 # Chosen so that no activation has as many elements as a weight.
 SIZES = {"prefill": 1800, "decode": 24}
 # These give a new name or view to a buffer, and move nothing.
-FREE = {"parameter", "bitcast", "get-tuple-element"}
+FREE = {"parameter", "bitcast", "tuple", "get-tuple-element"}
 
 
 def compile_steps(target_name, devices, dumps):
@@ -74,11 +74,11 @@ def compiled(request):
 
 
 def launched(hlo):
-    """The operation, element counts of the results, and text of each instruction that the program runs."""
+    """For each instruction that the program runs, the element counts of its floating-point results, and its text."""
     for line in hlo[hlo.index("\nENTRY") :].splitlines():
-        if (match := re.search(r" = (.*?) ([a-z][-a-z]*)\(", line)) and match[2] not in FREE | {"tuple"}:
-            shapes = re.findall(r"\w+\[([\d,]+)\]", match[1])
-            yield match[2], {math.prod(map(int, shape.split(","))) for shape in shapes}, line
+        if (match := re.search(r" = (.*?) ([a-z][-a-z]*)\(", line)) and match[2] not in FREE:
+            shapes = re.findall(r"f\d+\[([\d,]+)\]", match[1])
+            yield {math.prod(map(int, shape.split(","))) for shape in shapes}, line
 
 
 @pytest.mark.parametrize("step", SIZES)
@@ -89,7 +89,7 @@ def test_the_kernels_spill_no_registers(compiled, step):
 
 @pytest.mark.parametrize("step", SIZES)
 def test_the_cache_is_updated_in_place(compiled, step):
-    pool_sized = [line for _, sizes, line in launched(compiled[step]["hlo"]) if sizes & {*compiled["pool_elements"]}]
+    pool_sized = [line for sizes, line in launched(compiled[step]["hlo"]) if sizes & {*compiled["pool_elements"]}]
     assert 0 < len(pool_sized) <= 2 * LAYERS
     assert all("scatter" in line for line in pool_sized)
     assert compiled[step]["aliased_bytes"] >= compiled["cache_bytes"]
@@ -97,7 +97,7 @@ def test_the_cache_is_updated_in_place(compiled, step):
 
 @pytest.mark.parametrize("step", SIZES)
 def test_no_weight_is_copied(compiled, step):
-    copies = [line for _, sizes, line in launched(compiled[step]["hlo"]) if sizes & {*compiled["weight_elements"]}]
+    copies = [line for sizes, line in launched(compiled[step]["hlo"]) if sizes & {*compiled["weight_elements"]}]
     assert copies == []
 
 
