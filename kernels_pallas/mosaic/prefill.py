@@ -101,6 +101,7 @@ def prefill(
         def fetching() -> None:
             plgpu.set_max_registers(_FETCHING_REGISTERS, action="decrease")
             for_each_tile(lambda _, run: ring.fill(run))
+            ring.close()
 
         lax.cond(warpgroup < warpgroups, attending, fetching)
 

@@ -143,7 +143,7 @@ class TmaRing(Ring):
 class SharedRing(TmaRing):
     """Read by several warpgroups, and filled by another that does nothing else.
 
-    Readers call `open` once, first. The filler calls `fill` for each run that they read.
+    Readers call `open` once, first. The filler calls `fill` for each run that they read, and then `close`.
     """
 
     emptied: Ref
@@ -171,6 +171,12 @@ class SharedRing(TmaRing):
                 copies, slot = self._copies(run, block, side), self._slot(block, side)
                 plgpu.barrier_wait(self.emptied.at[slot])
                 self._start(copies, slot)
+
+    def close(self) -> None:
+        """A card does not mind barriers left with arrivals that nobody waited for, but JAX 0.11's interpreter does."""
+        if self.spec.interpret:
+            for slot in range(self.buffers.shape[0]):
+                plgpu.barrier_wait(self.emptied.at[slot])
 
 
 def private_ring(spec: KernelSpec) -> type[Ring]:
