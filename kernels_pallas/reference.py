@@ -1,7 +1,6 @@
 """Paged attention in plain XLA: the reference for the kernels, and the path for CPUs and older cards.
 
-The work is a list of items, each one tile of a row's queries against one block of its keys. A loop takes a few items
-at a time and stops at the end of the list, so the cost follows the real context lengths.
+Both steps loop over blocks of keys and stop where the contexts do, so their cost follows the real lengths.
 """
 
 from dataclasses import dataclass
@@ -14,20 +13,29 @@ from jaxtyping import Array, Float, Int
 from meshserve.kernels_pallas.paged import KVPages, PagedRows, ScoreRule
 
 _MASKED = -1e30
+# Measured on a CPU: large enough to hide a loop's overhead, small enough to stay in its cache.
+_DECODE_KEYS, _DECODE_BLOCKS_AT_ONCE = 64, 32
+_PREFILL_QUERIES, _PREFILL_KEYS = 64, 128
 
 
-class _Tiling(NamedTuple):
-    queries: int
-    keys: int
-    items_at_once: int
+class _Partial(NamedTuple):
+    """Attention over some of the keys, before it is normalized."""
 
+    peak: Float[Array, "rows kv_heads queries group 1"]
+    total: Float[Array, "rows kv_heads queries group 1"]
+    weighted: Float[Array, "rows kv_heads queries group head_dim"]
 
-class _Softmax(NamedTuple):
-    """A softmax-weighted sum of values that can take in more keys."""
+    @classmethod
+    def empty(cls, queries: Array) -> "_Partial":
+        column = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+        return cls(column + _MASKED, column, jnp.zeros(queries.shape, jnp.float32))
 
-    peak: Float[Array, "tokens kv_heads group"]
-    total: Float[Array, "tokens kv_heads group"]
-    weighted: Float[Array, "tokens kv_heads group head_dim"]
+    def under(self, peak: Array) -> "_Partial":
+        decay = jnp.exp(self.peak - peak)
+        return _Partial(peak, self.total * decay, self.weighted * decay)
+
+    def normalized(self) -> Array:
+        return self.weighted / jnp.where(self.total > 0, self.total, 1)
 
 
 @dataclass(frozen=True)
@@ -37,103 +45,108 @@ class XlaAttention:
     def decode(
         self, queries: Float[Array, "rows heads head_dim"], cache: KVPages, rows: PagedRows, rule: ScoreRule
     ) -> Float[Array, "rows heads head_dim"]:
-        rows = rows._replace(query_starts=jnp.arange(len(queries) + 1))
-        counts = jnp.minimum(rows.context_lens, 1)
-        return _attend(queries, cache, rows, rule, [(_single_query_tiling(len(queries)), counts)])
+        """Lays the key blocks of all rows end to end, so that one long row does not slow the short ones."""
+        count, (_, kv_heads, page_size, head_dim) = len(queries), cache.keys.shape
+        block, at_once = max(_DECODE_KEYS, page_size), min(count, _DECODE_BLOCKS_AT_ONCE)
+        grouped = queries.reshape(count, kv_heads, 1, -1, head_dim)
+        positions = rows.context_lens - 1
+        first_blocks = _first_visible(positions, rule) // block
+        block_counts = positions // block + 1 - first_blocks
+
+        def take_blocks(turn: Array, so_far: _Partial) -> _Partial:
+            row, number = _locate(turn * at_once + jnp.arange(at_once), block_counts)
+            first_keys = (first_blocks[row] + number) * block
+            new = _attend(grouped[row], positions[row, None], cache, rows.page_table, row, first_keys, block, rule)
+            peak = so_far.peak.at[row].max(new.peak)
+            so_far, new = so_far.under(peak), new.under(peak[row])
+            return _Partial(peak, so_far.total.at[row].add(new.total), so_far.weighted.at[row].add(new.weighted))
+
+        attended = lax.fori_loop(0, -(-block_counts.sum() // at_once), take_blocks, _Partial.empty(grouped))
+        return attended.normalized().astype(queries.dtype).reshape(queries.shape)
 
     def prefill(
         self, queries: Float[Array, "tokens heads head_dim"], cache: KVPages, rows: PagedRows, rule: ScoreRule
     ) -> Float[Array, "tokens heads head_dim"]:
-        counts = jnp.diff(rows.query_starts)
-        # A decode riding along would waste all but one row of a wide tile, so those get a pass of their own.
-        passes = [
-            (_Tiling(queries=min(len(queries), 64), keys=64, items_at_once=2), jnp.where(counts > 1, counts, 0)),
-            (_single_query_tiling(len(counts)), jnp.where(counts == 1, 1, 0)),
-        ]
-        return _attend(queries, cache, rows, rule, passes)
+        # A decode riding along would waste all but one query of a tile, so those go their own way.
+        starts, counts = rows.query_starts[:-1], jnp.diff(rows.query_starts)
+        riders = rows._replace(context_lens=jnp.where(counts == 1, rows.context_lens, 0))
+        decoded = self.decode(queries.at[starts].get(mode="clip"), cache, riders, rule)
+        tiled = _attend_in_tiles(queries, cache, rows, rule, jnp.where(counts > 1, counts, 0))
+        return tiled.at[jnp.where(counts == 1, starts, len(queries))].set(decoded, mode="drop")
 
 
-def _single_query_tiling(rows: int) -> _Tiling:
-    return _Tiling(queries=1, keys=64, items_at_once=min(2 * rows, 16))
-
-
-def _attend(
+def _attend_in_tiles(
     queries: Float[Array, "tokens heads head_dim"],
     cache: KVPages,
     rows: PagedRows,
     rule: ScoreRule,
-    passes: list[tuple[_Tiling, Int[Array, " rows"]]],
-) -> Float[Array, "tokens heads head_dim"]:
-    tokens, _, head_dim = queries.shape
-    grouped = queries.reshape(tokens, cache.keys.shape[1], -1, head_dim)
-    softmax = _Softmax(
-        jnp.full(grouped.shape[:3], _MASKED, jnp.float32),
-        jnp.zeros(grouped.shape[:3], jnp.float32),
-        jnp.zeros(grouped.shape, jnp.float32),
-    )
-    for tiling, query_counts in passes:
-        softmax = _run_pass(softmax, grouped, cache, rows, rule, tiling, query_counts)
-    total = jnp.where(softmax.total > 0, softmax.total, 1)
-    return (softmax.weighted / total[..., None]).astype(queries.dtype).reshape(queries.shape)
-
-
-def _run_pass(
-    softmax: _Softmax,
-    queries: Float[Array, "tokens kv_heads group head_dim"],
-    cache: KVPages,
-    rows: PagedRows,
-    rule: ScoreRule,
-    tiling: _Tiling,
     query_counts: Int[Array, " rows"],
-) -> _Softmax:
-    tokens, page_size = len(queries), cache.keys.shape[2]
-    block = max(tiling.keys, page_size)
+) -> Float[Array, "tokens heads head_dim"]:
+    tokens, (_, kv_heads, page_size, head_dim) = len(queries), cache.keys.shape
+    tile, block = min(tokens, _PREFILL_QUERIES), max(_PREFILL_KEYS, page_size)
+    tile_counts, lanes = -(-query_counts // tile), jnp.arange(tile)
+
+    def take_tile(tile_number: Array, attended: Array) -> Array:
+        row, number = _locate(tile_number[None], tile_counts)
+        offsets = number * tile + lanes
+        real = offsets < query_counts[row]
+        token_indices = jnp.where(real, rows.query_starts[row] + offsets, tokens)
+        positions = jnp.where(real, rows.context_lens[row] - query_counts[row] + offsets, -1)
+        grouped = queries.at[token_indices].get(mode="clip").reshape(1, tile, kv_heads, -1, head_dim).swapaxes(1, 2)
+
+        def take_block(block_number: Array, so_far: _Partial) -> _Partial:
+            new = _attend(
+                grouped, positions[None], cache, rows.page_table, row, block_number[None] * block, block, rule
+            )
+            peak = jnp.maximum(so_far.peak, new.peak)
+            so_far, new = so_far.under(peak), new.under(peak)
+            return _Partial(peak, so_far.total + new.total, so_far.weighted + new.weighted)
+
+        first, last = _first_visible(positions[0], rule) // block, positions.max() // block
+        result = lax.fori_loop(first, last + 1, take_block, _Partial.empty(grouped)).normalized()
+        result = result.swapaxes(1, 2).reshape(tile, -1, head_dim).astype(queries.dtype)
+        return attended.at[token_indices].set(result, mode="drop")
+
+    return lax.fori_loop(0, tile_counts.sum(), take_tile, jnp.zeros_like(queries))
+
+
+def _attend(
+    queries: Float[Array, "items kv_heads queries group head_dim"],
+    positions: Int[Array, "items queries"],
+    cache: KVPages,
+    page_table: Int[Array, "rows max_pages"],
+    row: Int[Array, " items"],
+    first_keys: Int[Array, " items"],
+    block: int,
+    rule: ScoreRule,
+) -> _Partial:
+    """Each item's queries over one block of its row's keys. A block that they cannot see adds nothing."""
+    _, kv_heads, page_size, head_dim = cache.keys.shape
+    page_numbers = first_keys[:, None] // page_size + jnp.arange(block // page_size)
+    pages = page_table.at[row[:, None], page_numbers].get(mode="clip")
+    keys, values = (
+        pool.at[pages[:, None], jnp.arange(kv_heads)[:, None]].get(mode="promise_in_bounds") for pool in cache
+    )
+    keys, values = (x.reshape(len(row), kv_heads, block, head_dim).astype(jnp.float32) for x in (keys, values))
+
+    # A GPU's default precision holds 16-bit operands exactly, but not float32 ones.
     precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
+    scores = rule.scale * jnp.einsum("ihqgd,ihkd->ihqgk", queries.astype(jnp.float32), keys, precision=precision)
+    if rule.soft_cap:
+        scores = rule.soft_cap * jnp.tanh(scores / rule.soft_cap)
+    distance = positions[:, :, None] - (first_keys[:, None, None] + jnp.arange(block))
+    visible = (distance >= 0) & (distance < rule.window) if rule.window else distance >= 0
+    # Twice as low as an empty peak, so that the weights vanish even if no key is visible.
+    scores = jnp.where(visible[:, None, :, None], scores, 2 * _MASKED)
 
-    most_tiles = len(query_counts) + (tokens // tiling.queries if tiling.queries > 1 else 0)
-    tile_row, tile_number = _locate(jnp.arange(most_tiles), -(-query_counts // tiling.queries))
-    skipped = tile_number * tiling.queries
-    tile_size = jnp.clip(query_counts[tile_row] - skipped, 0, tiling.queries)
-    tile_token = rows.query_starts[tile_row] + skipped
-    tile_position = (rows.context_lens - query_counts)[tile_row] + skipped
-    first_block = jnp.maximum(tile_position - rule.window + 1, 0) // block if rule.window else 0 * tile_position
-    block_counts = jnp.where(tile_size > 0, (tile_position + tile_size - 1) // block + 1 - first_block, 0)
+    peak = scores.max(axis=-1, keepdims=True, initial=_MASKED)
+    weights = jnp.exp(scores - peak)
+    weighted = jnp.einsum("ihqgk,ihkd->ihqgd", weights, values, precision=precision)
+    return _Partial(peak, weights.sum(axis=-1, keepdims=True), weighted)
 
-    def take_items(turn: Array, softmax: _Softmax) -> _Softmax:
-        tile, block_number = _locate(turn * tiling.items_at_once + jnp.arange(tiling.items_at_once), block_counts)
-        lane = jnp.arange(tiling.queries)
-        real = (lane < tile_size[tile, None]) & (block_number < block_counts[tile])[:, None]
-        token = jnp.where(real, tile_token[tile, None] + lane, tokens)
 
-        first_key = (first_block[tile] + block_number) * block
-        page_numbers = first_key[:, None] // page_size + jnp.arange(block // page_size)
-        pages = rows.page_table.at[tile_row[tile, None], page_numbers].get(mode="clip")
-        keys, values = (_gather_pages(pool, pages) for pool in cache)
-
-        tile_queries = queries.at[token].get(mode="clip")
-        scores = rule.scale * jnp.einsum(
-            "iqhgd,ihkd->ihqgk", tile_queries, keys, precision=precision, preferred_element_type=jnp.float32
-        )
-        if rule.soft_cap:
-            scores = rule.soft_cap * jnp.tanh(scores / rule.soft_cap)
-        distance = (tile_position[tile, None] + lane)[:, :, None] - (first_key[:, None, None] + jnp.arange(block))
-        visible = (distance >= 0) & (distance < rule.window) if rule.window else distance >= 0
-        scores = jnp.where(visible[:, None, :, None], scores, 2 * _MASKED)
-
-        peak = softmax.peak.at[token].max(scores.max(-1).swapaxes(1, 2), mode="drop")
-        weights = jnp.exp(scores - peak.at[token].get(mode="clip").swapaxes(1, 2)[..., None])
-        weighted = jnp.einsum(
-            "ihqgk,ihkd->iqhgd", weights.astype(values.dtype), values,
-            precision=precision, preferred_element_type=jnp.float32,
-        )  # fmt: skip
-        decay = jnp.exp(softmax.peak - peak)
-        return _Softmax(
-            peak,
-            (softmax.total * decay).at[token].add(weights.sum(-1).swapaxes(1, 2), mode="drop"),
-            (softmax.weighted * decay[..., None]).at[token].add(weighted, mode="drop"),
-        )
-
-    return lax.fori_loop(0, -(-block_counts.sum() // tiling.items_at_once), take_items, softmax)
+def _first_visible(positions: Array, rule: ScoreRule) -> Array:
+    return jnp.maximum(positions - rule.window + 1, 0) if rule.window else jnp.zeros_like(positions)
 
 
 def _locate(items: Int[Array, " items"], sizes: Int[Array, " groups"]) -> tuple[Array, Array]:
@@ -141,11 +154,3 @@ def _locate(items: Int[Array, " items"], sizes: Int[Array, " groups"]) -> tuple[
     ends = jnp.cumsum(sizes)
     group = (items[:, None] >= ends[:-1]).sum(axis=1)
     return group, items - (ends - sizes)[group]
-
-
-def _gather_pages(
-    pool: Float[Array, "pages kv_heads page_size head_dim"], pages: Int[Array, "items block_pages"]
-) -> Float[Array, "items kv_heads keys head_dim"]:
-    _, kv_heads, _, head_dim = pool.shape
-    gathered = pool.at[pages[:, None], jnp.arange(kv_heads)[:, None]].get(mode="promise_in_bounds")
-    return gathered.reshape(len(pages), kv_heads, -1, head_dim)
