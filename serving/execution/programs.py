@@ -1,5 +1,6 @@
 """Compiles the steps: each when it is first needed, or all before a server opens."""
 
+import ctypes
 import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from meshserve.sharding.mesh import platform
 
 # What XLA puts in CUDA graphs by default, and collectives, without which every all-reduce would end a graph.
 _IN_CUDA_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,COLLECTIVES"
+# glibc keeps the hundreds of megabytes that a compile frees, unless it is asked to give them back.
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class Program(NamedTuple):
@@ -26,7 +29,10 @@ def compile_for(mesh: Mesh, lowered: Lowered) -> Compiled:
     options = {}
     if platform(mesh) != "cpu" and mesh.size > 1 and "xla_gpu_enable_command_buffer" not in os.getenv("XLA_FLAGS", ""):
         options["xla_gpu_enable_command_buffer"] = _IN_CUDA_GRAPHS
-    return lowered.compile(options or None)
+    compiled = lowered.compile(options or None)
+    if _MALLOC_TRIM:
+        _MALLOC_TRIM(0)
+    return compiled
 
 
 class Programs:
