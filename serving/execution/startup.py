@@ -33,7 +33,8 @@ def start_runner(config: EngineConfig, folder: ModelFolder) -> tuple[Runner, Eng
     device = mesh.local_devices[0]
     dtype = choose_dtype(config.dtype, folder.config.get("dtype") or folder.config.get("torch_dtype"), device)
     declared = Decoder(architecture.config, Placement(mesh, dtype))
-    capacity = plan_capacity(declared, config)
+    gpus = None if device.platform == "cpu" else [gpu.memory_stats() for gpu in mesh.local_devices]
+    capacity = plan_capacity(declared, config, gpus)
 
     attention = choose_attention(
         config.attention_backend,

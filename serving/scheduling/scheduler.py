@@ -69,7 +69,7 @@ class Scheduler:
         return len(self._running) + len(self._waiting)
 
     def add(self, request: TokenRequest) -> None:
-        self._waiting[request.id] = Sequence(request, list(request.prompt))
+        self._waiting[request.id] = Sequence(request, request.prompt)
 
     def remove(self, request_id: int) -> None:
         self._waiting.pop(request_id, None)
@@ -142,6 +142,8 @@ class Scheduler:
         sequence.computed = len(cached) * self._capacity.page_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+            # Copied only now, so that a thousand waiting samples of a long prompt share one list.
+            sequence.token_ids = list(sequence.token_ids)
         sequence.slot = self._free_slots.pop()
         self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
         return True

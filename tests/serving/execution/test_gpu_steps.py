@@ -50,7 +50,8 @@ def compile_steps(target_name, devices, dumps):
         "weight_elements": elements(model),
         "pool_elements": elements(steps.state_shapes.model.caches),
         "cache_bytes": bytes_per_device(steps.state_shapes.model.caches),
-        "planned_bytes": working_bytes(model, CAPACITY.max_sequences, CAPACITY.max_step_tokens, CAPACITY.max_model_len),
+        "needed_bytes": 0,
+        "planned_bytes": working_bytes(model, CAPACITY),
     }
     for step, size in SIZES.items():
         with target.compiling(mesh) as kernels:
@@ -61,8 +62,13 @@ def compile_steps(target_name, devices, dumps):
             "hlo": program.as_text(),
             "thunks": thunks.read_text(),
             "aliased_bytes": program.memory_analysis().alias_size_in_bytes,
-            "temporary_bytes": program.memory_analysis().temp_size_in_bytes,
         }
+        facts["needed_bytes"] += program.memory_analysis().temp_size_in_bytes
+    if target_name == "h100":
+        for step in ("pick", "sample", "score"):
+            with target.compiling(mesh):
+                memory = compile_for(mesh, getattr(steps, step)(CAPACITY.max_sequences)).memory_analysis()
+            facts["needed_bytes"] += memory.temp_size_in_bytes + memory.output_size_in_bytes
     return facts
 
 
@@ -114,5 +120,5 @@ def test_decode_is_one_cuda_graph(compiled):
     assert top_level == ["kCommandBuffer"]
 
 
-def test_the_memory_plan_covers_the_largest_step(compiled):
-    assert compiled["prefill"]["temporary_bytes"] < compiled["planned_bytes"]
+def test_the_memory_plan_covers_all_the_programs_at_once(compiled):
+    assert compiled["needed_bytes"] < compiled["planned_bytes"]

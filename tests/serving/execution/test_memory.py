@@ -1,8 +1,50 @@
 import logging
 
+import jax.numpy as jnp
 import pytest
 
 from meshserve import SamplingParams
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.layers.weight import Placement
+from meshserve.model.text.decoder import Decoder
+from meshserve.model.text.families import read_architecture
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.execution.memory import GIB, plan_capacity
+from meshserve.sharding.mesh import build_mesh
+from tests.servers import ROOT
+
+LLAMA_8B_WEIGHT_BYTES, LLAMA_8B_TOKEN_BYTES = 2 * 8_030_261_248, 128 * 1024
+
+
+@pytest.fixture
+def plan_llama_8b(monkeypatch):
+    """On cards whose allocator may take 90% of their memory."""
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+    config = read_architecture(ModelFolder(str(ROOT / "scripts" / "llama-3.1-8b"))).config
+
+    def plan(card_gib, *, devices=1, gib_in_use=0, **arguments):
+        model = Decoder(config, Placement(build_mesh(devices), jnp.dtype("bfloat16")))
+        stats = {"bytes_limit": int(0.9 * card_gib * GIB), "bytes_in_use": gib_in_use * GIB}
+        return plan_capacity(model, EngineConfig(model="any", **arguments), [stats] * devices)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("options", "usable_gib"),
+    [({}, 72), ({"gpu_memory_utilization": 0.5}, 40), ({"gib_in_use": 20}, 52), ({"devices": 4}, 72)],
+    ids=str,
+)
+def test_a_gpus_cache_takes_what_weights_and_working_memory_leave(plan_llama_8b, options, usable_gib):
+    capacity = plan_llama_8b(80, **options)
+    taken = LLAMA_8B_WEIGHT_BYTES + capacity.num_pages * capacity.page_size * LLAMA_8B_TOKEN_BYTES
+    assert 1 < usable_gib - taken / options.get("devices", 1) / GIB < 4
+    assert capacity.max_model_len == 131072
+
+
+def test_a_model_too_large_for_the_gpu_is_refused_with_the_numbers(plan_llama_8b):
+    with pytest.raises(ValueError, match=r"needs 15\.0 GiB for weights .* may use 14\.4 GiB; raise gpu_memory_util"):
+        plan_llama_8b(16)
 
 
 def test_a_default_context_shrinks_to_the_cache_with_a_warning(open_llm, caplog):
