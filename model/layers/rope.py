@@ -32,7 +32,9 @@ class Rope:
         if kind not in _SCALINGS:
             raise ValueError(f"rope type {kind!r} is not supported; the supported ones are {', '.join(_SCALINGS)}")
         theta = settings.get("rope_theta") or config.get("rope_theta") or 10000.0
-        frequencies = _SCALINGS[kind](theta ** -(np.arange(0, head_dim, 2) / head_dim), settings)
+        # Rounded where the models' own code rounds: far positions magnify the last bit.
+        periods = (theta ** (np.arange(0, head_dim, 2) / head_dim)).astype(np.float32)
+        frequencies = _SCALINGS[kind](1 / periods, settings)
         if kind == "linear":
             max_positions = int(max_positions * settings["factor"])
         return cls(tuple(frequencies.tolist()), max_positions)
