@@ -1,5 +1,6 @@
 """Chooses between the Pallas kernels and XLA, and proves the kernels on the user's own card before trusting them."""
 
+import functools
 import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,7 @@ def choose_attention(requested: str, device: jax.Device, rules: Iterable[ScoreRu
     """`requested` is auto, pallas or xla. `shape` describes one device's heads, as `random_case` takes them."""
     try:
         kernels = _kernels(requested, device, shape)
+        logger.info("Checking %s. If this hangs or crashes, set attention_backend to xla.", kernels.name)
         error = max(_check(kernels, device, rule, shape) for rule in set(rules))
     except Exception as cause:
         if requested == "pallas":
@@ -57,9 +59,14 @@ def mosaic_kernels(device: jax.Device) -> "MosaicAttention":
 def largest_error(attention: PagedAttention, step: str, case: Case, rule: ScoreRule) -> float:
     """How far `decode` or `prefill` is from the reference computed in float32. NaN counts as infinitely far."""
     widened = jax.tree.map(lambda x: x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x, case)
-    expected = jax.jit(getattr(XlaAttention(), step), static_argnums=3)(*widened, rule)
-    got = jax.jit(getattr(attention, step), static_argnums=3)(*case, rule)
+    expected = _run(XlaAttention(), step, widened, rule)
+    got = _run(attention, step, case, rule)
     return float(np.nan_to_num(np.abs(np.asarray(got, np.float32) - np.asarray(expected)), nan=np.inf).max())
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 3))
+def _run(attention: PagedAttention, step: str, case: Case, rule: ScoreRule) -> jax.Array:
+    return getattr(attention, step)(*case, rule)
 
 
 def _kernels(requested: str, device: jax.Device, shape: dict[str, Any]) -> PagedAttention:

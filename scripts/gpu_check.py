@@ -27,6 +27,7 @@ from meshserve.kernels_pallas.paged import ScoreRule
 from meshserve.serving.bench.offline import benchmark
 from meshserve.serving.bench.work import Load
 from meshserve.serving.execution.hardware import best_seconds, read_bandwidth
+from meshserve.serving.execution.runtime import configure_jax
 from tests.references.compare import assert_matches, largest_logprob_error, reference_cases, run_cases, shortened
 from tests.tiny_models import write_model
 
@@ -116,8 +117,9 @@ def one_stream(tiny: bool) -> None:
 
 
 def many_streams(tiny: bool) -> None:
-    """The same model, for a thousand requests at once."""
-    _bench("throughput", Load(2, 4, 2) if tiny else Load(1000, 256, 256), tiny)
+    """The same model, for a thousand requests at once, or fifty on a card too small to finish those in time."""
+    is_large = not tiny and jax.devices()[0].memory_stats()["bytes_limit"] > 50 << 30
+    _bench("throughput", Load(2, 4, 2) if tiny else Load(1000 if is_large else 50, 256, 256), tiny)
 
 
 def _bench(name: str, load: Load, tiny: bool) -> None:
@@ -144,6 +146,7 @@ def main() -> None:
 
     if arguments.here:
         jax.config.update("jax_platforms", "cpu" if arguments.tiny else "cuda")
+        configure_jax(tensor_parallel_size=1, gpu_memory_utilization=0.9)
         for name in names:
             by_name[name](arguments.tiny)
         return

@@ -23,6 +23,12 @@ def number(name: str, value: Any, low: float, high: float, *, above_low: bool = 
     return float(value)
 
 
+def boolean(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {reprlib.repr(value)}")
+    return bool(value)
+
+
 def items(name: str, value: Any, most: float = math.inf) -> list[Any]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise ValueError(f"{name} must be a list, not {reprlib.repr(value)}")

@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import json
+import os
+import signal
 import sys
 import typing
 from typing import Any
@@ -19,14 +21,17 @@ _BENCH_LOADS = {"throughput": (32, 128, 64), "latency": (1, 32, 64)}
 
 
 def main() -> None:
-    arguments = _parser().parse_args()
+    arguments, unknown = _parser().parse_known_args()
+    if unknown:
+        arguments.command.error(f"unrecognized arguments: {' '.join(unknown)}")
     show_logs()
     try:
         arguments.run(arguments)
     except (ValueError, EngineError) as error:
         sys.exit(f"meshserve: error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    except (KeyboardInterrupt, BrokenPipeError) as error:
+        # An orderly exit would wait for a compile in progress, and there is nothing to save.
+        os._exit(128 + (signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGPIPE))
 
 
 def _generate(arguments: argparse.Namespace) -> None:
@@ -34,11 +39,11 @@ def _generate(arguments: argparse.Namespace) -> None:
     prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
-    with meshserve.LLM(**_fields_of(EngineConfig, arguments)) as llm:
-        as_chat = not arguments.raw and llm.get_tokenizer().chat_template
-        for result in llm.stream([{"role": "user", "content": prompt}] if as_chat else prompt, params):
-            print(result.outputs[0].text, end="", flush=True)
-    print()
+    llm = meshserve.LLM(**_fields_of(EngineConfig, arguments))
+    as_chat = not arguments.raw and llm.get_tokenizer().chat_template
+    for result in llm.stream([{"role": "user", "content": prompt}] if as_chat else prompt, params):
+        print(result.outputs[0].text, end="", flush=True)
+    print(flush=True)
 
 
 def _serve(arguments: argparse.Namespace) -> None:
@@ -69,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, run: Any, description: str) -> argparse.ArgumentParser:
         # An abbreviation that works today could become ambiguous with the next flag.
         subparser = commands.add_parser(name, help=description, description=description, allow_abbrev=False)
-        subparser.set_defaults(run=run)
+        subparser.set_defaults(run=run, command=subparser)
         return subparser
 
     generate = command("generate", _generate, "Answer one prompt, streaming the text to standard output.")

@@ -23,6 +23,18 @@ IGNORED_ARGUMENTS = (
     "tokenizer_mode",
     "trust_remote_code",
 )
+# vLLM's arguments for features that are missing here, each with the values that do not ask for its feature.
+_UNSUPPORTED_ARGUMENTS = {
+    "cpu_offload_gb": (0,),
+    "data_parallel_size": (1,),
+    "distributed_executor_backend": ("mp", "uni"),
+    "enable_lora": (False,),
+    "generation_config": ("auto",),
+    "kv_cache_dtype": ("auto",),
+    "pipeline_parallel_size": (1,),
+    "quantization": (),
+    "speculative_config": (),
+}
 _DTYPES = {name: name for name in ("auto", "float32", "bfloat16", "float16")} | {"float": "float32", "half": "float16"}
 
 
@@ -50,7 +62,7 @@ class EngineConfig:
         None, "size of the KV cache on each device (default: what is left on a GPU, 2 GiB in all on a CPU)", least=1
     )
     num_gpu_blocks_override: int | None = _option(None, "exact number of KV cache pages", least=1)
-    block_size: int = _option(16, "tokens in a KV cache page", choices=(16, 32, 64))
+    block_size: int = _option(16, "tokens in a KV cache page", choices=(16, 32, 64), least=1)
     enable_prefix_caching: bool = _option(True, "reuse the cache of prompts that start alike")
     attention_backend: str = _option(
         "auto", "auto takes the Pallas kernels wherever they pass their check", choices=("auto", "pallas", "xla")
@@ -67,10 +79,12 @@ class EngineConfig:
                 value = option.default
             if isinstance(value, os.PathLike):
                 value = os.fspath(value)
-            if option.metadata.get("choices"):
-                checks.one_of(option.name, value, option.metadata["choices"])
+            if option.type is bool:
+                value = checks.boolean(option.name, value)
             if value is not None and option.metadata.get("least") is not None:
                 value = checks.integer(option.name, value, option.metadata["least"])
+            if option.metadata.get("choices"):
+                checks.one_of(option.name, value, option.metadata["choices"])
             setattr(self, option.name, value)
         if not isinstance(self.model, str) or not self.model:
             raise ValueError("model must be a hub name or the path of a folder")
@@ -79,8 +93,11 @@ class EngineConfig:
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":
         known = [option.name for option in fields(cls)]
-        for name in arguments:
-            if name not in known and name not in IGNORED_ARGUMENTS:
+        for name, value in arguments.items():
+            if name in _UNSUPPORTED_ARGUMENTS:
+                if value not in (None, *_UNSUPPORTED_ARGUMENTS[name]):
+                    raise ValueError(f"{name}={value!r} is not supported")
+            elif name not in known and name not in IGNORED_ARGUMENTS:
                 close = difflib.get_close_matches(name, [*known, *IGNORED_ARGUMENTS], n=1)
                 raise TypeError(f"unknown argument {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         if ignored := [name for name in arguments if name in IGNORED_ARGUMENTS]:

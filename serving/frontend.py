@@ -1,11 +1,14 @@
 """The text side of the engine's boundary, shared by every API. It imports no JAX."""
 
+import logging
 from collections.abc import Callable, Iterable
 
 from meshserve.serving.inputs.requests import Prompt, RequestBuilder
-from meshserve.serving.messages import Abort, Command, EngineError, EngineLoad, StepReport, Submit
+from meshserve.serving.messages import Abort, Command, EngineError, EngineLoad, StepReport, Submit, TokenUpdate
 from meshserve.serving.outputs.generation import Generation
 from meshserve.serving.sampling_params import SamplingParams
+
+logger = logging.getLogger(__name__)
 
 
 class Frontend:
@@ -45,9 +48,19 @@ class Frontend:
         self.load = report.load
         stopped_by_text = []
         for update in report.updates:
-            if (generation := self._routes.get(update.request_id)) and generation.add(update):
+            if (generation := self._routes.get(update.request_id)) and self._deliver(generation, update):
                 self._routes.pop(update.request_id, None)
                 if update.finish_reason is None:
                     stopped_by_text.append(update.request_id)
         if stopped_by_text:
             self._send(Abort(stopped_by_text))
+
+    def _deliver(self, generation: Generation, update: TokenUpdate) -> bool:
+        """Returns whether the sample has finished. A fault in making one request's output ends only that request."""
+        try:
+            return generation.add(update)
+        except Exception as error:
+            logger.exception("Making a request's output failed.")
+            self.cancel([generation])
+            generation.fail(EngineError(f"making this request's output failed: {type(error).__name__}: {error}"))
+            return False

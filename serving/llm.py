@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 import threading
 import weakref
@@ -21,6 +22,8 @@ from meshserve.serving.messages import Command, EngineError, Shutdown
 from meshserve.serving.outputs.generation import Generation
 from meshserve.serving.outputs.types import RequestOutput
 from meshserve.serving.sampling_params import SamplingParams
+
+logger = logging.getLogger(__name__)
 
 PromptType = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -99,7 +102,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
-        return self._builder.require_tokenizer("get_tokenizer").pretrained
+        return self._builder.require_tokenizer().pretrained
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses: the defaults, changed by generation_config.json."""
@@ -161,7 +164,11 @@ def _shut_down(thread: threading.Thread, commands: SimpleQueue[Command], fronten
     frontend.receive(EngineError("this LLM has been closed"))
     commands.put(Shutdown())
     # The garbage collector can run on the engine's own thread.
-    if thread is not threading.current_thread():
+    if thread is threading.current_thread():
+        return
+    thread.join(1)
+    if thread.is_alive():
+        logger.info("Waiting for the step or compile in progress to end.")
         thread.join()
 
 

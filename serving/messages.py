@@ -7,7 +7,7 @@ from meshserve.serving.sampling_params import SamplingParams
 
 
 class EngineError(RuntimeError):
-    """The engine has failed or been closed. No request is at fault, and none can be served."""
+    """The engine has failed or been closed, through no fault of the request."""
 
 
 @dataclass(frozen=True)

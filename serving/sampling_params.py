@@ -1,13 +1,14 @@
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from meshserve.serving import checks
 
 MAX_SAMPLES = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
+MAX_STOP_IDS = 65_536
 # Keeps every step of sampling within float32.
 _LARGEST_FACTOR = 1_000_000
 
@@ -50,13 +51,27 @@ class SamplingParams:
         for name, low in (("seed", -math.inf), ("max_tokens", 1), ("logprobs", 0), ("prompt_logprobs", 0)):
             if getattr(self, name) is not None:
                 setattr(self, name, checks.integer(name, getattr(self, name), low))
+        if self.seed == -1:
+            # vLLM's other spelling of "no seed".
+            self.seed = None
+        for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
+            setattr(self, name, checks.boolean(name, getattr(self, name)))
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})")
         self.stop = _stop_strings(self.stop)
-        stop_ids = [] if self.stop_token_ids is None else checks.items("stop_token_ids", self.stop_token_ids)
+        stop_ids = checks.items(
+            "stop_token_ids", [] if self.stop_token_ids is None else self.stop_token_ids, MAX_STOP_IDS
+        )
         self.stop_token_ids = [checks.integer("stop_token_ids", token, 0) for token in stop_ids]
         self.logit_bias = None if self.logit_bias is None else _biases(self.logit_bias)
+
+
+def checked_copy(params: SamplingParams) -> SamplingParams:
+    """Fields can be set after construction, so each use checks them afresh and keeps its own."""
+    if not isinstance(params, SamplingParams):
+        raise ValueError(f"sampling_params must be a SamplingParams, not {reprlib.repr(params)}")
+    return replace(params)
 
 
 def _stop_strings(stop: str | Sequence[str] | None) -> list[str]:

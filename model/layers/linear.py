@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from meshserve.model.layers.weight import Part, Placement
 from meshserve.sharding.dims import Dim
-from meshserve.sharding.mesh import platform, sharding
+from meshserve.sharding.mesh import TENSOR, partition, platform, sharding
 
 _FEW_TOKENS = 64
 
@@ -66,5 +67,11 @@ class Embedding(Linear):
     """The token table. Called as a linear layer, it is the tied output head."""
 
     def lookup(self, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
-        rows = self.weight[...].at[token_ids].get(mode="promise_in_bounds")
-        return lax.with_sharding_constraint(rows, sharding(self.mesh, None, "hidden"))
+        # Spelt out, because for a single token XLA would gather the whole table instead.
+        def from_own_shard(table: Array, token_ids: Array) -> Array:
+            own_ids = token_ids - lax.axis_index(TENSOR) * len(table)
+            return lax.psum(table.at[own_ids].get(mode="fill", fill_value=0, wrap_negative_indices=False), TENSOR)
+
+        in_specs = partition("vocab"), partition()
+        lookup = jax.shard_map(from_own_shard, mesh=self.mesh, in_specs=in_specs, out_specs=partition())
+        return lookup(self.weight[...], token_ids)

@@ -11,11 +11,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from meshserve.proto import generate_pb2 as pb
 from meshserve.proto.generate_pb2_grpc import GenerateServiceStub
 from meshserve.serving.api import wire
+from meshserve.serving.inputs.conversation import read_conversation
 from meshserve.serving.outputs.types import RequestOutput
 from meshserve.serving.sampling_params import SamplingParams
 
 # Text, {"prompt_token_ids": [...]}, or a conversation.
-Input = str | Mapping[str, Any] | Sequence[Mapping[str, str]]
+Input = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 class Client:
@@ -95,8 +96,10 @@ def _request(prompt: Input, params: SamplingParams | None, request_id: str | Non
     fields: Mapping[str, Any]
     if isinstance(prompt, str):
         fields = {"prompt": prompt}
+    elif isinstance(prompt, Mapping):
+        fields = prompt
     else:
-        fields = prompt if isinstance(prompt, Mapping) else {"messages": prompt}
+        fields = {"messages": read_conversation(prompt)}
     sampling = None if params is None else wire.params_to_wire(params)
     try:
         return pb.GenerateRequest(request_id=request_id, sampling=sampling, **fields)

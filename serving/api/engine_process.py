@@ -9,6 +9,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
+from tqdm import tqdm
+
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.console import show_logs
@@ -58,6 +60,8 @@ def _serve(config: EngineConfig, folder: ModelFolder, connection: Connection) ->
     commands: SimpleQueue[Command] = SimpleQueue()
     threading.Thread(target=_forward_commands, args=(connection, commands), daemon=True).start()
     show_logs()
+    # Its own lock is a semaphore, which would be left behind when this process is killed.
+    tqdm.set_lock(threading.RLock())
 
     from meshserve.serving.engine import Engine
 

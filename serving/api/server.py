@@ -68,20 +68,30 @@ async def _serve(config: EngineConfig, folder: ModelFolder, host: str, port: int
             if isinstance(message, EngineError):
                 raise message
 
-    stop_requested = asyncio.Event()
+    stops = asyncio.Queue[object]()
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(stop_signal, stop_requested.set)
+        loop.add_signal_handler(stop_signal, stops.put_nowait, stop_signal)
     with contextlib.closing(engine):
         await set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
         await server.start()
         logger.info("Listening on %s:%d. Loading the model in engine process %s.", host, port, engine.pid)
         relaying = asyncio.create_task(relay())
-        relaying.add_done_callback(lambda _: stop_requested.set())
-        await stop_requested.wait()
+        relaying.add_done_callback(stops.put_nowait)
+        await stops.get()
 
         await checker.enter_graceful_shutdown()
         if not relaying.done():
-            logger.info("Stopping. Open requests have %d s to finish.", _DRAIN_SECONDS)
-        await server.stop(1 if relaying.done() else _DRAIN_SECONDS)
+            logger.info("Stopping. Open requests have %d s to finish, or until the next signal.", _DRAIN_SECONDS)
+            await _drain(server, service, stops)
+        # Long enough for the last replies to be sent.
+        await server.stop(1)
         if not relaying.cancel():
             relaying.result()
+
+
+async def _drain(server: grpc.aio.Server, service: GenerateService, stops: asyncio.Queue[object]) -> None:
+    """Takes no new calls, and fails those that outlast the time allowed or the operator's patience."""
+    waits = [asyncio.ensure_future(waiting) for waiting in (server.stop(_DRAIN_SECONDS + 1), stops.get())]
+    await asyncio.wait(waits, timeout=_DRAIN_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+    if service.frontend:
+        service.frontend.receive(EngineError("the server is stopping"))

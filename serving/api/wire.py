@@ -6,11 +6,11 @@ from typing import Any
 
 from meshserve.proto import generate_pb2 as pb
 from meshserve.serving.outputs.types import CompletionOutput, Logprob, RequestOutput
-from meshserve.serving.sampling_params import SamplingParams
+from meshserve.serving.sampling_params import SamplingParams, checked_copy
 
 
 def params_to_wire(params: SamplingParams) -> pb.SamplingParams:
-    return pb.SamplingParams(**dataclasses.asdict(dataclasses.replace(params)))
+    return pb.SamplingParams(**dataclasses.asdict(checked_copy(params)))
 
 
 def params_from_wire(message: pb.SamplingParams, model_defaults: Mapping[str, Any]) -> SamplingParams:

@@ -13,7 +13,7 @@ from meshserve.serving import checks
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.inputs.tokenizer import Tokenizer
 from meshserve.serving.messages import EngineInfo, TokenRequest
-from meshserve.serving.sampling_params import SamplingParams
+from meshserve.serving.sampling_params import SamplingParams, checked_copy
 
 # From generation_config.json's names to ours.
 _MODEL_DEFAULTS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
@@ -59,29 +59,23 @@ class RequestBuilder:
 
     def requests(self, prompt: Prompt, params: SamplingParams) -> list[TokenRequest]:
         """One for each of the `n` samples."""
-        if not isinstance(params, SamplingParams):
-            raise ValueError(f"sampling_params must be a SamplingParams, not {reprlib.repr(params)}")
-        # The copy is checked afresh, and is safe from later changes.
-        params = dataclasses.replace(params)
+        params = checked_copy(params)
         self._check_params(params)
         room = self.info.max_model_len - len(prompt.token_ids)
         max_tokens = min(params.max_tokens or room, room)
         stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self.eos_token_ids)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         # The first sample scores the prompt, which leaves the others free to share its pages.
-        samples = (
-            [params] + [dataclasses.replace(params, prompt_logprobs=None)] * (params.n - 1)
-            if params.n > 1
-            else [params]
-        )
+        unscored = params if params.prompt_logprobs is None else dataclasses.replace(params, prompt_logprobs=None)
+        samples = [params] + [unscored] * (params.n - 1)
         return [
             TokenRequest(next(self._ids), prompt.token_ids, sample, _sample_seed(seed, index), max_tokens, stop_ids)
             for index, sample in enumerate(samples)
         ]
 
-    def require_tokenizer(self, purpose: str) -> Tokenizer:
+    def require_tokenizer(self, purpose: str = "text") -> Tokenizer:
         if self.tokenizer is None:
-            raise ValueError(f"{purpose} needs a tokenizer, and none is loaded; send prompt_token_ids")
+            raise ValueError(f"{purpose} needs a tokenizer, and none is loaded: only token ids can go in and out")
         return self.tokenizer
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> Prompt:

@@ -1,16 +1,15 @@
 """Text and conversations to token ids, through the model's own tokenizer and chat template."""
 
+import copy
 import os
-import reprlib
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import jinja2
 
 from meshserve.model.checkpoints.folder import ModelFolder
-from meshserve.serving import checks
 from meshserve.serving.config import EngineConfig
+from meshserve.serving.inputs.conversation import read_conversation
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -32,8 +31,9 @@ class Tokenizer:
             raise ValueError(
                 f"the tokenizer in {folder.path} cannot be read: {' '.join(str(error).split())}"
             ) from error
-        self.backend = self.pretrained.backend_tokenizer
-        # tokenizer.json can carry these over from training, and a prompt must never be cut or padded.
+        # A prompt must never be cut or padded. tokenizer.json can ask for both, and any call to `pretrained` leaves
+        # its own settings behind, so this is a copy.
+        self.backend = copy.deepcopy(self.pretrained.backend_tokenizer)
         self.backend.no_truncation()
         self.backend.no_padding()
         # A SentencePiece token loses its leading space at the start of a text, so output is decoded after this one.
@@ -63,11 +63,7 @@ class Tokenizer:
 
     def render_chat(self, messages: Any, **template_options: Any) -> str:
         """The text includes any BOS that the model expects, so it is encoded without adding special tokens."""
-        conversation = [
-            _message(f"messages[{i}]", message) for i, message in enumerate(checks.items("messages", messages))
-        ]
-        if not conversation:
-            raise ValueError("messages is empty")
+        conversation = read_conversation(messages)
         if not (template_options.get("chat_template") or self.pretrained.chat_template):
             raise ValueError("this model has no chat template; send a plain prompt instead")
         try:
@@ -82,22 +78,3 @@ class Tokenizer:
     @cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.backend.get_vocab()))
-
-
-def _message(name: str, message: Any) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
-        raise ValueError(f"{name} must have a role and content, not {reprlib.repr(message)}")
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    elif isinstance(content, list):
-        content = "\n".join(_text_part(name, part) for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f"the content of {name} must be text, not {reprlib.repr(content)}")
-    return {**message, "content": content}
-
-
-def _text_part(name: str, part: Any) -> str:
-    if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-        raise ValueError(f"{name} has a part that is not text: {reprlib.repr(part)}")
-    return part["text"]

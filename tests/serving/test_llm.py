@@ -176,6 +176,21 @@ def test_a_request_that_overflows_leaves_no_trace_in_the_pages(tiny_model, open_
         assert_matches(run_cases(llm, cases), cases)
 
 
+def test_using_the_tokenizer_does_not_change_later_prompts(llm):
+    tokenizer, text = llm.get_tokenizer(), "a prompt of many tokens"
+    expected = tokenizer.encode(text)
+    tokenizer(text, truncation=True, max_length=4)
+    assert llm.generate(text)[0].prompt_token_ids == expected
+
+
+def test_a_fault_in_one_requests_output_ends_only_that_request(llm, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr("meshserve.serving.outputs.completion.logprob_entry", None)
+        with pytest.raises(EngineError, match="making this request's output failed"):
+            llm.generate("hello", SamplingParams(logprobs=0))
+    assert_matches(run_cases(llm, CASES), CASES)
+
+
 def test_it_works_inside_a_running_event_loop_and_from_many_threads(llm):
     async def cell():
         with ThreadPoolExecutor(4) as threads:
@@ -253,6 +268,13 @@ def test_meaningless_vllm_arguments_get_one_notice(open_llm, caplog):
     assert all(name in notice for name in (*ignored, "tokenizer_mode", "swap_space"))
 
 
+def test_a_missing_feature_is_an_error_only_if_it_is_asked_for():
+    neutral = {"quantization": None, "kv_cache_dtype": "auto", "pipeline_parallel_size": 1}
+    assert EngineConfig.from_arguments({"model": "any", **neutral}) == EngineConfig(model="any")
+    with pytest.raises(ValueError, match="quantization='awq' is not supported"):
+        LLM("any", quantization="awq")
+
+
 def test_a_misspelt_argument_is_an_error():
     with pytest.raises(TypeError, match="unknown argument 'max_model_length'; did you mean 'max_model_len'"):
         LLM("any", max_model_length=5)
@@ -278,6 +300,8 @@ def test_every_way_to_name_a_dtype(dtype):
         {"gpu_memory_utilization": 90},
         {"max_num_seqs": 1.5},
         {"block_size": 7},
+        {"block_size": 16.0},
+        {"enable_prefix_caching": "no"},
     ],
     ids=str,
 )

@@ -33,6 +33,8 @@ from meshserve import SamplingParams
         {"logit_bias": {1: math.nan}},
         {"logit_bias": {"word": 1}},
         {"logprobs": -1},
+        {"skip_special_tokens": None},
+        {"ignore_eos": "false"},
     ],
     ids=lambda options: str(options)[:40],
 )
@@ -44,3 +46,4 @@ def test_a_bad_value_is_named(options):
 def test_values_are_taken_as_scripts_write_them():
     params = SamplingParams(stop="END", top_k=-1, temperature=np.float32(0.5), seed=np.int64(3), logit_bias={"7": -100})
     assert (params.stop, params.temperature, params.seed, params.logit_bias) == (["END"], 0.5, 3, {7: -100.0})
+    assert SamplingParams(seed=-1).seed is None

@@ -179,16 +179,23 @@ def test_a_model_that_cannot_start_ends_the_server_with_its_reason(tiny_model):
     assert failed.stderr.endswith("error: max_model_len is 999, but the model's context is 256 tokens\n")
 
 
-def test_sigterm_lets_open_requests_finish(tiny_model):
+def test_one_signal_lets_open_requests_finish_and_a_second_ends_them(tiny_model):
     with Server(tiny_model("llama3")) as server, Client(server.address) as client:
         with pytest.raises(grpc.RpcError, match="still loading"):
             client.generate("hello")
         client.wait_until_ready(120)
         stream = client.stream("hello", SamplingParams(n=8, max_tokens=200, ignore_eos=True))
         pieces = [next(stream)]
+        endless = client.stream("hello", ENDLESS)
+        next(endless)
         server.process.terminate()
         assert sum(len(output.token_ids) for piece in [*pieces, *stream] for output in piece.outputs) == 1600
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(grpc.RpcError, match="the server is stopping"):
+            list(endless)
         assert server.wait_for_exit() == 0
+    assert "Traceback" not in server.log
+    assert "leaked" not in server.log
 
 
 def test_a_dead_engine_fails_open_requests_and_ends_the_server(tiny_model):

@@ -25,13 +25,16 @@ pytestmark = needs_cuda_compiler
 
 LAYERS = 2
 CAPACITY = Capacity(num_pages=9000, page_size=16, max_model_len=131072, max_sequences=256, max_step_tokens=2048)
-# Chosen so that no activation has as many elements as a weight.
-SIZES = {"prefill": 1800, "decode": 24}
+# Card, count and decode rows. XLA partitions one row differently from many.
+SETUPS = [("h100", 1, 200), ("h100", 8, 1), ("a100", 1, 1), ("l4", 1, 24)]
+# Like the rows, chosen so that no activation has as many elements as a weight.
+PREFILL_TOKENS = 1800
+STEPS = "prefill", "decode"
 # These give a new name or view to a buffer, and move nothing.
 FREE = {"parameter", "bitcast", "tuple", "get-tuple-element"}
 
 
-def compile_steps(target_name, devices, dumps):
+def compile_steps(target_name, devices, rows, dumps):
     from meshserve.kernels_pallas.mosaic import MosaicAttention
 
     target = TARGETS[target_name]
@@ -53,7 +56,7 @@ def compile_steps(target_name, devices, dumps):
         "needed_bytes": 0,
         "planned_bytes": working_bytes(model, CAPACITY),
     }
-    for step, size in SIZES.items():
+    for step, size in zip(STEPS, (PREFILL_TOKENS, rows), strict=True):
         with target.compiling(mesh) as kernels:
             program = compile_for(mesh, getattr(steps, step)(size))
         (thunks,) = Path(dumps).glob(f"*jit_{step}*thunk_sequence_after_thunk_passes.txt")
@@ -64,7 +67,7 @@ def compile_steps(target_name, devices, dumps):
             "aliased_bytes": program.memory_analysis().alias_size_in_bytes,
         }
         facts["needed_bytes"] += program.memory_analysis().temp_size_in_bytes
-    if target_name == "h100":
+    if devices > 1:
         for step in ("pick", "sample", "score"):
             with target.compiling(mesh):
                 memory = compile_for(mesh, getattr(steps, step)(CAPACITY.max_sequences)).memory_analysis()
@@ -72,7 +75,7 @@ def compile_steps(target_name, devices, dumps):
     return facts
 
 
-@pytest.fixture(scope="module", params=[("h100", 1), ("h100", 8), ("a100", 1), ("l4", 1)], ids=str)
+@pytest.fixture(scope="module", params=SETUPS, ids=str)
 def compiled(request):
     with tempfile.TemporaryDirectory() as dumps:
         env = {"XLA_FLAGS": f"--xla_dump_to={dumps}", "JAX_ENABLE_COMPILATION_CACHE": "false"}
@@ -87,13 +90,13 @@ def launched(hlo):
             yield {math.prod(map(int, shape.split(","))) for shape in shapes}, line
 
 
-@pytest.mark.parametrize("step", SIZES)
+@pytest.mark.parametrize("step", STEPS)
 def test_the_kernels_spill_no_registers(compiled, step):
     assert compiled[step]["spills"]
     assert not any(compiled[step]["spills"])
 
 
-@pytest.mark.parametrize("step", SIZES)
+@pytest.mark.parametrize("step", STEPS)
 def test_the_cache_is_updated_in_place(compiled, step):
     pool_sized = [line for sizes, line in launched(compiled[step]["hlo"]) if sizes & {*compiled["pool_elements"]}]
     assert 0 < len(pool_sized) <= 2 * LAYERS
@@ -101,13 +104,13 @@ def test_the_cache_is_updated_in_place(compiled, step):
     assert compiled[step]["aliased_bytes"] >= compiled["cache_bytes"]
 
 
-@pytest.mark.parametrize("step", SIZES)
+@pytest.mark.parametrize("step", STEPS)
 def test_no_weight_is_copied(compiled, step):
     copies = [line for sizes, line in launched(compiled[step]["hlo"]) if sizes & {*compiled["weight_elements"]}]
     assert copies == []
 
 
-@pytest.mark.parametrize("step", SIZES)
+@pytest.mark.parametrize("step", STEPS)
 def test_a_layer_has_two_all_reduces(compiled, step):
     collectives = re.findall(r" ((?:all|collective|reduce-scatter)[-a-z]*?)(?:-start)?\(", compiled[step]["hlo"])
     # One more gathers the embeddings from their shards.

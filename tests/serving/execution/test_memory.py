@@ -10,6 +10,7 @@ from meshserve.model.text.decoder import Decoder
 from meshserve.model.text.families import read_architecture
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.execution.memory import GIB, plan_capacity
+from meshserve.serving.execution.runtime import allocator_share, configure_jax
 from meshserve.sharding.mesh import build_mesh
 from tests.servers import ROOT
 
@@ -71,3 +72,10 @@ def test_the_cache_is_sized_in_bytes(open_llm):
 def test_a_context_that_cannot_fit_is_refused(open_llm, arguments, message):
     with pytest.raises(ValueError, match=message):
         open_llm(**arguments)
+
+
+def test_a_share_that_comes_too_late_for_the_allocator_is_not_believed(monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
+    build_mesh(1)
+    configure_jax(tensor_parallel_size=1, gpu_memory_utilization=0.3)
+    assert allocator_share() == 0.75
