@@ -158,7 +158,8 @@ def run_in_subprocess(function, *args, timeout=240, env=None):
         process = subprocess.run(
             [sys.executable, "-m", "tests.gpu_targets", call],
             cwd=Path(__file__).parents[1],
-            env={**os.environ, "JAX_PLATFORMS": "cpu", **(env or {})},
+            # A program found in the cache would leave no report from ptxas, and no dumps.
+            env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false", **(env or {})},
             capture_output=True,
             text=True,
             timeout=timeout,

@@ -78,7 +78,7 @@ def compile_steps(target_name, devices, rows, dumps):
 @pytest.fixture(scope="module", params=SETUPS, ids=str)
 def compiled(request):
     with tempfile.TemporaryDirectory() as dumps:
-        env = {"XLA_FLAGS": f"--xla_dump_to={dumps}", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        env = {"XLA_FLAGS": f"--xla_dump_to={dumps}"}
         return run_in_subprocess(compile_steps, *request.param, dumps, env=env) | {"devices": request.param[1]}
 
 
