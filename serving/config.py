@@ -12,7 +12,7 @@ from meshserve.serving import checks
 logger = logging.getLogger(__name__)
 
 # vLLM's arguments that have nothing to act on here.
-IGNORED_ARGUMENTS = (
+_IGNORED_ARGUMENTS = (
     "compilation_config",
     "disable_custom_all_reduce",
     "disable_log_stats",
@@ -97,10 +97,10 @@ class EngineConfig:
             if name in _UNSUPPORTED_ARGUMENTS:
                 if value not in (None, *_UNSUPPORTED_ARGUMENTS[name]):
                     raise ValueError(f"{name}={value!r} is not supported")
-            elif name not in known and name not in IGNORED_ARGUMENTS:
-                close = difflib.get_close_matches(name, [*known, *IGNORED_ARGUMENTS], n=1)
+            elif name not in known and name not in _IGNORED_ARGUMENTS:
+                close = difflib.get_close_matches(name, [*known, *_IGNORED_ARGUMENTS], n=1)
                 raise TypeError(f"unknown argument {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
-        if ignored := [name for name in arguments if name in IGNORED_ARGUMENTS]:
+        if ignored := [name for name in arguments if name in _IGNORED_ARGUMENTS]:
             logger.warning("Ignoring vLLM arguments that have no effect in meshserve: %s", ", ".join(ignored))
         return cls(**{name: value for name, value in arguments.items() if name in known})
 

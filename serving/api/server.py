@@ -35,11 +35,8 @@ def serve(config: EngineConfig, host: str, port: int) -> None:
 async def _serve(config: EngineConfig, folder: ModelFolder, host: str, port: int) -> None:
     # By default gRPC lets a second server share the port, and splits the calls between them.
     options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", _MAX_REQUEST_BYTES)]
-    server, service, checker = (
-        grpc.aio.server(options=options),
-        GenerateService(config.model),
-        health.aio.HealthServicer(),
-    )
+    server = grpc.aio.server(options=options)
+    service, checker = GenerateService(config.model), health.aio.HealthServicer()
     generate_pb2_grpc.add_GenerateServiceServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
     reflection.enable_server_reflection([_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
