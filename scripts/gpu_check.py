@@ -156,9 +156,9 @@ def main() -> None:
     for name in names:
         print(f"\n== {name}: {by_name[name].__doc__}", flush=True)
         command = [sys.executable, "-u", __file__, name, "--here", *["--tiny"] * arguments.tiny]
-        started = time.monotonic()
+        started, limit = time.monotonic(), TOTAL_SECONDS if arguments.tiny else CHECKS[by_name[name]]
         try:
-            subprocess.run(command, check=True, timeout=min(CHECKS[by_name[name]], deadline - started))
+            subprocess.run(command, check=True, timeout=min(limit, deadline - started))
         except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
             failures.append(f"{name} ({'timed out' if isinstance(error, subprocess.TimeoutExpired) else 'see above'})")
         print(f"== {name} took {time.monotonic() - started:.0f} s", flush=True)

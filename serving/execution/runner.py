@@ -30,7 +30,7 @@ class _Row(NamedTuple):
 class Runner:
     def __init__(self, model: Decoder, steps: Steps) -> None:
         self.capacity, self._vocab_size = steps.capacity, steps.vocab_size
-        self.model_config = model.config
+        self.model_config, self._interpreted = model.config, steps.interpreted
         self._buckets = Buckets(steps.capacity)
         self._programs = Programs(steps, self._buckets)
         self._weights, self._head_weights = jax.tree.leaves(model), jax.tree.leaves(model.head)
@@ -93,7 +93,8 @@ class Runner:
         packed = pack_step(plan.chunks, StepLayout.of(size, self.capacity), self.capacity)
         forward = self._programs.get(step, size)
         self._model_state, finished = forward(self._model_state, self._weights, self._last_tokens, packed)
-        return finished
+        # Pallas's interpreter runs programs of its own, which would wait forever behind any queued after this one.
+        return finished.block_until_ready() if self._interpreted else finished
 
     def _sample(self, rows: list[_Row]) -> PendingRows:
         size = self._buckets.for_rows(len(rows))

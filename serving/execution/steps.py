@@ -44,6 +44,7 @@ class Steps:
 
     def __init__(self, model: Decoder, attention: PagedAttention, capacity: Capacity, max_logprobs: int) -> None:
         self._attention, self.capacity, self.mesh = attention, capacity, model.place.mesh
+        self.interpreted = getattr(attention, "interpret", None) is not None
         self.vocab_size = model.config.vocab_size
         self._max_logprobs = min(max_logprobs, self.vocab_size)
         self._head_size = model.head.weight.shape[0]
