@@ -1,0 +1,1 @@
+"""Matrix products with FP8 weights."""

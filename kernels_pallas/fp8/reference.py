@@ -1,0 +1,49 @@
+"""FP8 products in plain XLA."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from meshserve.kernels_pallas.fp8.product import Activations, quantize
+
+
+def has_fp8_arithmetic(capability: tuple[int, int]) -> bool:
+    """Ada, Hopper and later."""
+    return capability >= (8, 9)
+
+
+@dataclass(frozen=True)
+class XlaFp8Product:
+    fp8_arithmetic: bool = False
+
+    @property
+    def name(self) -> str:
+        return "XLA"
+
+    def __call__(
+        self,
+        x: Float[Array, "tokens in"],
+        weight: Float[Array, "out in"],
+        scale: Float[Array, "row_blocks column_blocks"],
+        activations: Activations,
+        dtype: DTypeLike,
+    ) -> Float[Array, "tokens out"]:
+        (out, _), (row_blocks, column_blocks) = weight.shape, scale.shape
+        if column_blocks > 1:
+            blocks = weight.astype(jnp.float32).reshape(row_blocks, out // row_blocks, column_blocks, -1)
+            return _dot(x, (blocks * scale[:, None, :, None]).astype(x.dtype).reshape(weight.shape)).astype(dtype)
+
+        row_scale = jnp.repeat(scale[:, 0], out // row_blocks)
+        if self.fp8_arithmetic and activations.rounded and x.dtype != jnp.float32:
+            rounded, token_scale = quantize(x, activations.cap)
+            return (_dot(rounded, weight) * token_scale * row_scale).astype(dtype)
+        return (_dot(x, weight.astype(x.dtype)) * row_scale).astype(dtype)
+
+
+def _dot(x: Float[Array, "tokens in"], weight: Float[Array, "out in"]) -> Float[Array, "tokens out"]:
+    # By default a GPU rounds float32 operands to 10 bits.
+    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    return jnp.einsum("ti,oi->to", x, weight, precision=precision, preferred_element_type=jnp.float32)
