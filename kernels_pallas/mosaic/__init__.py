@@ -1,7 +1,8 @@
-"""Paged attention in Pallas's Mosaic GPU backend. Needs JAX 0.11 or later."""
+"""Paged attention and FP8 products in Pallas's Mosaic GPU backend. Needs JAX 0.11 or later."""
 
 from meshserve.kernels_pallas.mosaic.attention import MosaicAttention
-from meshserve.kernels_pallas.mosaic.card import Card
+from meshserve.kernels_pallas.mosaic.card import Card, card_and_interpreter
+from meshserve.kernels_pallas.mosaic.fp8.product import MosaicFp8Product
 from meshserve.kernels_pallas.mosaic.tiling import Tiling
 
-__all__ = ["Card", "MosaicAttention", "Tiling"]
+__all__ = ["Card", "MosaicAttention", "MosaicFp8Product", "Tiling", "card_and_interpreter"]

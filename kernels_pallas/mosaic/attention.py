@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -41,10 +40,8 @@ class MosaicAttention:
 
     def unsupported(self, head_dim: int, dtype: DTypeLike, page_size: int) -> str | None:
         """Why the kernels cannot serve this case, if they cannot."""
-        if self.card.capability < (8, 0):
-            return "the kernels need compute capability 8.0 or later, not {}.{}".format(*self.card.capability)
-        if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
-            return f"the kernels take bfloat16 or float16, not {jnp.dtype(dtype).name}"
+        if reason := self.card.unsupported(dtype):
+            return reason
         if head_dim not in HEAD_DIMS:
             return f"the kernels take head sizes {HEAD_DIMS}, not {head_dim}"
         if page_size not in PAGE_SIZES:

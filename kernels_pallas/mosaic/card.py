@@ -4,9 +4,13 @@ from dataclasses import dataclass
 from typing import Self
 
 import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 # The shared memory that one block may opt in to. The cards not listed allow 99 KiB.
 _SHARED_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227, (11, 0): 227}
+_RESERVED_BYTES = 1024  # CUDA keeps this much of a multiprocessor's shared memory for each block.
 
 
 @dataclass(frozen=True)
@@ -30,3 +34,22 @@ class Card:
     def has_wgmma(self) -> bool:
         """Only Hopper multiplies straight from shared memory this way. All others use mma."""
         return self.capability[0] == 9
+
+    def unsupported(self, dtype: DTypeLike) -> str | None:
+        """Why no kernel can multiply activations of this type here, if none can."""
+        if self.capability < (8, 0):
+            return "the kernels need compute capability 8.0 or later, not {}.{}".format(*self.capability)
+        if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
+            return f"the kernels take bfloat16 or float16, not {jnp.dtype(dtype).name}"
+        return None
+
+    def shared_bytes_each(self, residents: int) -> int:
+        """The most that a block may use if a multiprocessor is to run this many at once."""
+        return (self.shared_bytes + _RESERVED_BYTES) // residents - _RESERVED_BYTES
+
+
+def card_and_interpreter(device: jax.Device) -> tuple[Card, plgpu.InterpretGPUParams | None]:
+    """What kernels need to run on a device. A CPU runs a small Hopper's in the interpreter."""
+    if device.platform == "cpu":
+        return Card((9, 0), multiprocessors=2, shared_bytes=227 << 10), plgpu.InterpretGPUParams()
+    return Card.of(device), None

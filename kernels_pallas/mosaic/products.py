@@ -76,10 +76,7 @@ class Mma:
         return outputs
 
     def _multiply_add(self, total: Array, left: Array, right_tile: Ref) -> Array:
-        right = plgpu.load(right_tile, layout=plgpu.Layout.MMA_RHS(self.spec.dtype))
-        if self.spec.interpret:  # It has no mma.
-            return total + jnp.dot(left.astype(jnp.float32), right.astype(jnp.float32))
-        return plgpu.mma(total, left, right)
+        return multiply_add(total, left, right_tile, self.spec.interpret is not None)
 
     def _finish_reading(self) -> None:
         """The copy engine needs a fence before it refills a buffer that ordinary loads have read."""
@@ -100,6 +97,14 @@ class Mma:
             return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
         return relabel(weights)
+
+
+def multiply_add(total: Array, left: Array, right_tile: Ref, interpret: bool) -> Array:
+    """`total + left @ right_tile` with mma, for a tile in shared memory."""
+    right = plgpu.load(right_tile, layout=plgpu.Layout.MMA_RHS(right_tile.dtype))
+    if interpret:  # It has no mma.
+        return total + jnp.dot(left.astype(jnp.float32), right.astype(jnp.float32))
+    return plgpu.mma(total, left, right)
 
 
 def products_for(spec: KernelSpec) -> Wgmma | Mma:

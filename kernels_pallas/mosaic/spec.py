@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
@@ -60,16 +61,25 @@ class KernelSpec:
 
     def shared_heads(self, *shape: int) -> Any:
         """Shared memory for `shape` heads, laid out as the tensor cores read it."""
-        transforms = (
-            plgpu.TilingTransform((8, self.swizzle // ELEMENT_BYTES)),  # type: ignore[abstract]
-            plgpu.SwizzleTransform(self.swizzle),  # type: ignore[abstract]
-        )
-        return plgpu.SMEM((*shape, self.head_dim), self.dtype, transforms=transforms)
+        return swizzled((*shape, self.head_dim), self.dtype, self.swizzle)
 
     def kernel(self, body: Callable[..., None], **options: Any) -> Callable[..., Any]:
-        # Lane semantics takes register layouts as written, where the default would infer them.
-        # No reduction here crosses warps, so none needs scratch.
-        params = plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, reduction_scratch_bytes=0
-        )
-        return plgpu.kernel(body, compiler_params=params, interpret=self.interpret, **options)
+        return lane_kernel(body, interpret=self.interpret, **options)
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int) -> Any:
+    """Shared memory in tiles of 8 rows and `swizzle` bytes."""
+    transforms = (
+        plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize)),  # type: ignore[abstract]
+        plgpu.SwizzleTransform(swizzle),  # type: ignore[abstract]
+    )
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def lane_kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
+    # Lane semantics takes register layouts as written, where the default would infer them.
+    # No reduction here crosses warps, so none needs scratch.
+    params = plgpu.CompilerParams(
+        lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, reduction_scratch_bytes=0
+    )
+    return plgpu.kernel(body, compiler_params=params, **options)

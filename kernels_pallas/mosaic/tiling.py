@@ -8,8 +8,7 @@ from meshserve.kernels_pallas.mosaic.card import Card
 WARPGROUP_QUERIES = 64
 ELEMENT_BYTES = 2
 
-_BARRIER_BYTES = 256
-_RESERVED_BYTES = 1024  # CUDA keeps this much of a multiprocessor's shared memory for each block.
+BARRIER_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -28,10 +27,10 @@ class Tiling:
         return self.warpgroups * WARPGROUP_QUERIES
 
     def shared_bytes(self, head_dim: int) -> int:
-        return (self.queries + 2 * self.stages * self.keys) * head_dim * ELEMENT_BYTES + _BARRIER_BYTES
+        return (self.queries + 2 * self.stages * self.keys) * head_dim * ELEMENT_BYTES + BARRIER_BYTES
 
     def fits(self, card: Card, head_dim: int) -> bool:
-        return self.residents * (self.shared_bytes(head_dim) + _RESERVED_BYTES) <= card.shared_bytes + _RESERVED_BYTES
+        return self.shared_bytes(head_dim) <= card.shared_bytes_each(self.residents)
 
 
 def decode_tiling(card: Card, head_dim: int) -> Tiling:

@@ -1,0 +1,1 @@
+"""Products with FP8 weights in Pallas's Mosaic GPU backend."""

@@ -1,0 +1,57 @@
+"""FP8 times FP8 on Hopper, where both sides have a scale for every 128 inputs."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from meshserve.kernels_pallas.fp8.product import FP8, quantize
+from meshserve.kernels_pallas.mosaic.card import Card
+from meshserve.kernels_pallas.mosaic.fp8.plan import BLOCK, Plan
+from meshserve.kernels_pallas.mosaic.fp8.tiles import SUMS_LAYOUT, Operands, Sums, multiply_tiles
+from meshserve.kernels_pallas.mosaic.spec import Ref
+
+_WGMMA_ROWS = 64
+_FEWEST_SCALES = 32  # Pallas copies multiples of 128 bytes.
+
+
+# Under jit, layers of one shape share a trace of the kernel.
+@partial(jax.jit, static_argnames=("card", "interpret", "cap", "dtype"))
+def blockwise_product(
+    card: Card,
+    interpret: plgpu.InterpretGPUParams | None,
+    x: Float[Array, "tokens in"],
+    weight: Float[Array, "out in"],
+    scale: Float[Array, "row_blocks column_blocks"],
+    cap: float | None,
+    dtype: DTypeLike,
+) -> Float[Array, "tokens out"]:
+    plan = Plan(card, interpret, len(x), len(weight), x.shape[1], most_tokens=128, activation_bytes=FP8.itemsize)
+    padded = jnp.pad(x, ((0, plan.padded_tokens - len(x)), (0, 0)))
+    rounded, token_scales = quantize(padded.reshape(-1, plan.steps, BLOCK), cap)
+    token_scales = token_scales.reshape(plan.token_tiles, plan.tile_tokens, plan.steps).swapaxes(1, 2)
+    token_scales = jnp.pad(token_scales, ((0, 0), (0, 0), (0, max(_FEWEST_SCALES - plan.tile_tokens, 0))))
+    operands = Operands(weight, rounded.reshape(padded.shape), token_scales)
+    return multiply_tiles(plan, "fp8_blockwise", _add_step, operands, scale, dtype)
+
+
+def _add_step(sums: Sums, step: Operands, block_scale: Float[Array, ""] | None) -> Sums:
+    assert step.token_scales is not None
+    assert block_scale is not None
+    shape = _WGMMA_ROWS, sums.shape[1]
+    scales = plgpu.load(step.token_scales.at[: shape[1]], layout=SUMS_LAYOUT.reduce(0)) * block_scale
+    scales = plgpu.layout_cast(lax.broadcast_in_dim(scales, shape, (1,)), SUMS_LAYOUT)
+
+    def add_rows(rows: slice, products: Ref) -> Sums:
+        plgpu.wgmma(products, step.weight.at[rows], step.x.transpose((1, 0)))
+        # Without the barrier the compiler may put this off until after the next product, and run out of registers.
+        return lax.optimization_barrier(sums[rows] + products[...] * scales)
+
+    # Half the rows at a time: the products of all of them would not fit in registers beside the sums.
+    halves = slice(0, _WGMMA_ROWS), slice(_WGMMA_ROWS, BLOCK)
+    return jnp.concatenate([pl.run_scoped(partial(add_rows, rows), plgpu.ACC(shape, jnp.float32)) for rows in halves])

@@ -1,0 +1,60 @@
+"""The kernels behind the `Fp8Product` protocol."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from meshserve.kernels_pallas.fp8.product import Activations
+from meshserve.kernels_pallas.fp8.reference import XlaFp8Product, has_fp8_arithmetic
+from meshserve.kernels_pallas.mosaic.card import Card
+from meshserve.kernels_pallas.mosaic.fp8.blockwise import blockwise_product
+from meshserve.kernels_pallas.mosaic.fp8.plan import BLOCK
+from meshserve.kernels_pallas.mosaic.fp8.widening import widening_product
+
+
+@dataclass(frozen=True)
+class MosaicFp8Product:
+    """Gives each layer to the kernel that suits it, or to XLA."""
+
+    card: Card
+    # Runs the kernels on the CPU.
+    interpret: plgpu.InterpretGPUParams | None = None
+
+    @property
+    def name(self) -> str:
+        return "Mosaic GPU"
+
+    def left_to_xla(
+        self, weight: tuple[int, ...], scale: tuple[int, ...], activations: Activations, dtype: DTypeLike
+    ) -> str | None:
+        """Why no kernel takes a layer with these shapes and activations of this type, if none does."""
+        if reason := self.card.unsupported(dtype):
+            return reason
+        (outputs, inputs), (row_blocks, column_blocks) = weight, scale
+        if column_blocks == 1 and activations.rounded and has_fp8_arithmetic(self.card.capability):
+            return "XLA uses this card's FP8 arithmetic where a row has one scale"
+        if outputs % BLOCK or inputs % BLOCK:
+            return f"the kernels take sizes that are multiples of {BLOCK}, not {outputs} x {inputs}"
+        block = outputs // row_blocks, inputs // column_blocks
+        if column_blocks > 1 and block != (BLOCK, BLOCK):
+            return f"the kernels take blocks of {BLOCK} x {BLOCK}, not {block[0]} x {block[1]}"
+        return None
+
+    def __call__(
+        self,
+        x: Float[Array, "tokens in"],
+        weight: Float[Array, "out in"],
+        scale: Float[Array, "row_blocks column_blocks"],
+        activations: Activations,
+        dtype: DTypeLike,
+    ) -> Float[Array, "tokens out"]:
+        if self.left_to_xla(weight.shape, scale.shape, activations, x.dtype):
+            return XlaFp8Product(has_fp8_arithmetic(self.card.capability))(x, weight, scale, activations, dtype)
+        if scale.shape[1] == 1:
+            scale = jnp.repeat(scale[:, 0], len(weight) // len(scale))
+        elif self.card.has_wgmma and activations.rounded:
+            return blockwise_product(self.card, self.interpret, x, weight, scale, activations.cap, dtype)
+        return widening_product(self.card, self.interpret, x, weight, scale, dtype)

@@ -1,0 +1,57 @@
+"""Streaming a product's operands through a ring of shared-memory buffers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from meshserve.kernels_pallas.mosaic.fp8.plan import Plan
+from meshserve.kernels_pallas.mosaic.spec import Ref, Scalar
+
+
+@dataclass(frozen=True)
+class OperandRing:
+    """A reader calls `begin`, and then `wait` and `release` for each step from `start`, short of `stop`."""
+
+    plan: Plan
+    start: Scalar
+    stop: Scalar
+    sources: Callable[[Scalar], Sequence[Ref]]  # What a step copies into each of the buffers.
+    buffers: Sequence[Ref]
+    filled: Ref | None  # The copy engine's barriers. cp.async has none.
+
+    def begin(self) -> None:
+        pl.loop(self.start, jnp.minimum(self.start + self.plan.stages, self.stop))(self._fetch)
+
+    def wait(self, step: Scalar) -> list[Ref]:
+        """Returns the step's buffers, once they are full."""
+        if self.filled is None:
+            # A thread can only wait for all but its newest copies.
+            newer_copies = (self.plan.stages - 1) * len(self.buffers)
+            ring_is_full = step + self.plan.stages <= self.stop
+            lax.cond(ring_is_full, lambda: plgpu.wait_gmem_to_smem(newer_copies), lambda: plgpu.wait_gmem_to_smem(0))
+        else:
+            plgpu.barrier_wait(self.filled.at[self._slot(step)])
+        return [buffer.at[self._slot(step)] for buffer in self.buffers]
+
+    def release(self, step: Scalar) -> None:
+        if self.filled is not None:
+            plgpu.commit_smem()  # The copy engine needs a fence before it refills what ordinary loads have read.
+        # Pallas syncs the warpgroup before a copy, so no warp is still reading the buffers.
+        successor = step + self.plan.stages
+        pl.when(successor < self.stop)(partial(self._fetch, successor))
+
+    def _fetch(self, step: Scalar) -> None:
+        slot = self._slot(step)
+        for source, buffer in zip(self.sources(step), self.buffers, strict=True):
+            if self.filled is None:
+                plgpu.copy_gmem_to_smem(source, buffer.at[slot], oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+            else:
+                plgpu.copy_gmem_to_smem(source, buffer.at[slot], self.filled.at[slot])
+
+    def _slot(self, step: Scalar) -> Scalar:
+        return lax.rem(step, self.plan.stages)

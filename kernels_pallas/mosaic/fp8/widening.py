@@ -1,0 +1,51 @@
+"""16-bit activations times FP8 weights, which are widened in registers and multiplied with mma."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from meshserve.kernels_pallas.mosaic.card import Card
+from meshserve.kernels_pallas.mosaic.fp8.bits import widen
+from meshserve.kernels_pallas.mosaic.fp8.plan import BLOCK, Plan
+from meshserve.kernels_pallas.mosaic.fp8.tiles import Operands, Sums, multiply_tiles, zero_sums
+from meshserve.kernels_pallas.mosaic.products import multiply_add
+
+_HALF = BLOCK // 2
+
+
+# Under jit, layers of one shape share a trace of the kernel.
+@partial(jax.jit, static_argnames=("card", "interpret", "dtype"))
+def widening_product(
+    card: Card,
+    interpret: plgpu.InterpretGPUParams | None,
+    x: Float[Array, "tokens in"],
+    weight: Float[Array, "out in"],
+    scale: Float[Array, "..."],
+    dtype: DTypeLike,
+) -> Float[Array, "tokens out"]:
+    """`scale` is [out] or [out / 128, in / 128]."""
+    # Block scales need a second set of sums.
+    most_tokens = 128 if scale.ndim == 1 else 64
+    plan = Plan(card, interpret, len(x), len(weight), x.shape[1], most_tokens, x.dtype.itemsize)
+    # Widening parts a step's even columns from its odd ones. Ordering x to match is cheaper than mixing them again.
+    parted = x.reshape(len(x), -1, _HALF, 2).swapaxes(2, 3).reshape(x.shape)
+    operands = Operands(weight, jnp.pad(parted, ((0, plan.padded_tokens - len(x)), (0, 0))))
+    return multiply_tiles(plan, "fp8_widening", partial(_add_step, plan), operands, scale, dtype)
+
+
+def _add_step(plan: Plan, sums: Sums, step: Operands, block_scale: Float[Array, ""] | None) -> Sums:
+    if block_scale is None:
+        return _add_unscaled(plan, sums, step)
+    return sums + _add_unscaled(plan, zero_sums(plan), step) * block_scale
+
+
+def _add_unscaled(plan: Plan, sums: Sums, step: Operands) -> Sums:
+    interpret = plan.interpret is not None
+    codes = plgpu.load(step.weight, layout=plgpu.Layout.MMA_LHS(step.weight.dtype))
+    for start, weights in zip((0, _HALF), widen(codes, step.x.dtype, interpret), strict=True):
+        sums = multiply_add(sums, weights, step.x.at[:, start : start + _HALF].transpose((1, 0)), interpret)
+    return sums
