@@ -10,7 +10,6 @@ import pytest
 
 pytest.importorskip("jax", minversion="0.11")
 
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from meshserve.kernels_pallas.cases import random_case
@@ -20,6 +19,7 @@ from meshserve.kernels_pallas.reference import XlaAttention
 from tests.gpu_targets import TARGETS
 
 pytestmark = [
+    pytest.mark.usefixtures("no_races"),
     # A wrong barrier count blocks inside XLA, where the default method's signal is never handled.
     pytest.mark.timeout(120, method="thread"),
     # Scores of the hostile cache's keys overflow before they are masked.
@@ -28,22 +28,6 @@ pytestmark = [
 
 BF16, F16 = jnp.bfloat16, jnp.float16
 TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3}
-
-
-@pytest.fixture(autouse=True)
-def no_races(monkeypatch):
-    """JAX 0.11 only notes a race, and forgets it when the next kernel starts."""
-    detectors, make_detector = [], gpu_callbacks.GPURaceDetectionState
-
-    def make_and_keep(**options):
-        detectors.append(make_detector(**options))
-        return detectors[-1]
-
-    monkeypatch.setattr(gpu_callbacks, "GPURaceDetectionState", make_and_keep)
-    gpu_callbacks.reset_gpu_interpret_mode_state()
-    yield
-    assert detectors
-    assert not any(detector.races_found for detector in detectors)
 
 
 def interpreted(target, multiprocessors, **tilings):

@@ -1,0 +1,82 @@
+"""The FP8 kernels compiled to machine code, with no GPU present. `pytest -s` prints what each one uses."""
+
+import math
+import os
+import re
+from dataclasses import asdict
+from functools import partial
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+pytest.importorskip("jax", minversion="0.11")
+
+from meshserve.kernels_pallas.fp8.choice import fp8_product_for
+from meshserve.kernels_pallas.fp8.product import FP8, Activations
+from meshserve.kernels_pallas.mosaic.fp8.plan import BLOCK, Plan
+from tests.gpu_targets import TARGETS, _standard_output, needs_cuda_compiler, parse_ptxas, run_in_subprocess
+
+MMA = "mma.sync.aligned.m16n8k16.row.col.f32."
+# Tokens, one device's weight, whether it has block scales, whether x may be rounded, its type, and the instruction.
+PRODUCTS = {
+    "a100": [
+        (1, (16384, 6656), False, True, "bfloat16", MMA + "bf16"),
+        (2048, (13312, 16384), True, True, "float16", MMA + "f16"),
+    ],
+    "h100": [
+        (1, (1280, 8192), True, True, "bfloat16", "wgmma.mma_async.sync.aligned.m64n16k32.f32.e4m3.e4m3"),
+        (2048, (13312, 16384), True, True, "bfloat16", "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"),
+        (128, (7168, 8192), False, False, "bfloat16", MMA + "bf16"),
+    ],
+}
+
+
+def compile_product(target, tokens, weight, has_blocks, rounded, dtype):
+    mesh = Mesh(target.devices(), "tensor")
+    array = partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, PartitionSpec()))
+    scale = (weight[0] // BLOCK, weight[1] // BLOCK) if has_blocks else (weight[0], 1)
+    arguments = array((tokens, weight[1]), dtype), array(weight, FP8), array(scale, jnp.float32)
+    product = partial(fp8_product_for(target.card), activations=Activations(rounded), dtype=dtype)
+    step = jax.shard_map(product, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec(), check_vma=False)
+
+    with target.compiling(mesh), mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1"), _standard_output() as output:
+        program = jax.jit(step).lower(*arguments).compile()
+        output.seek(0)
+        log = output.read()
+    (kernel,) = parse_ptxas(log[log.index("ptxas ") :])
+    return {
+        **asdict(kernel),
+        "temporary_bytes": program.memory_analysis().temp_size_in_bytes,
+        "arithmetic": sorted(set(re.findall(r"\b(?:wgmma\.mma|mma\.|fma\.|mul\.\S*f)\S*", log))),
+    }
+
+
+def compile_products(name):
+    return [compile_product(TARGETS[name], *product[:-1]) for product in PRODUCTS[name]]
+
+
+@needs_cuda_compiler
+@pytest.mark.parametrize("target", PRODUCTS)
+def test_products_compile_with_no_spill_and_no_copy_of_the_weight(target):
+    for (_, weight, *_, instruction), usage in zip(
+        PRODUCTS[target], run_in_subprocess(compile_products, target), strict=True
+    ):
+        print(target, usage)
+        assert usage["spilled_bytes"] == 0
+        assert not usage["warnings"]
+        assert usage["temporary_bytes"] < math.prod(weight) / 2
+        assert any(name.startswith(instruction) for name in usage["arithmetic"])
+        # Flushing 16-bit subnormals would lose FP8's.
+        assert not any("ftz" in name and "f16" in name for name in usage["arithmetic"])
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize("weight", [(13312, 16384), (16384, 6656), (1280, 8192), (8192, 1024), (4096, 14336)])
+def test_plans_keep_the_card_busy(target, weight):
+    plans = [Plan(target.card, None, tokens, *weight, most_tokens=128, activation_bytes=2) for tokens in (1, 64, 2048)]
+    assert all(plan.stages >= 2 for plan in plans)
+    assert plans[0].splits * weight[0] // BLOCK >= min(target.multiprocessors, 128)
+    assert plans[-1].splits == 1
