@@ -8,6 +8,7 @@ same code on the CPU, with the kernels in the interpreter: it shows that the scr
 
 import argparse
 import dataclasses
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -22,8 +23,12 @@ import jax.numpy as jnp
 
 from meshserve import LLM
 from meshserve.kernels_pallas.cases import random_case
-from meshserve.kernels_pallas.choice import TOLERANCE, largest_error, mosaic_kernels
+from meshserve.kernels_pallas.choice import largest_error, mosaic_kernels
+from meshserve.kernels_pallas.fp8.cases import largest_fp8_error, random_fp8_case
+from meshserve.kernels_pallas.fp8.product import FP8, Activations
+from meshserve.kernels_pallas.fp8.reference import has_fp8_arithmetic
 from meshserve.kernels_pallas.paged import ScoreRule
+from meshserve.kernels_pallas.trial import TOLERANCE
 from meshserve.serving.bench.offline import benchmark
 from meshserve.serving.bench.work import Load
 from meshserve.serving.execution.hardware import best_seconds, read_bandwidth
@@ -94,6 +99,37 @@ def kernel_speed(tiny: bool) -> None:
     print(f"  {best_seconds(unpaged, case.queries[None], keys, keys, **timing) / ours:.0%} of {peer}'s speed")
 
 
+def fp8(tiny: bool) -> None:
+    """FP8 products against exact results, and their speed against XLA's product in bfloat16."""
+    from meshserve.kernels_pallas.mosaic import MosaicFp8Product, card_and_interpreter  # Needs JAX 0.11.
+
+    product, dtype = MosaicFp8Product(*card_and_interpreter(jax.devices()[0])), jnp.bfloat16
+    ours = jax.jit(product, static_argnums=(3, 4))
+    plain = jax.jit(lambda x, weight: x @ weight.T)
+    checked, timed = ((128, 256),) * 2 if tiny else ((256, 2688), (13312, 16384))
+    weight = jax.random.normal(jax.random.key(0), timed, dtype)
+    codes, timing = weight.astype(FP8), {"trials": 1} if tiny else {"calls": 20}
+
+    def scale_shape(shape: tuple[int, int], scales: str) -> tuple[int, int]:
+        return (shape[0], 1) if scales == "row" else (shape[0] // 128, shape[1] // 128)
+
+    errors = []
+    # A card without FP8 arithmetic widens the weights either way.
+    settings = [Activations(), Activations(rounded=False)][: 1 + has_fp8_arithmetic(product.card.capability)]
+    for scales, activations, tokens in itertools.product(("row", "block"), settings, [1] if tiny else [1, 2048]):
+        case = random_fp8_case(tokens, checked, scale_shape(checked, scales), dtype)
+        errors.append(largest_fp8_error(product, case, activations, dtype))
+        x, scale = jax.random.normal(jax.random.key(1), (tokens, timed[1]), dtype), jnp.ones(scale_shape(timed, scales))
+        seconds = best_seconds(ours, x, codes, scale, activations, dtype, **timing)
+        print(
+            f"{scales} scales{'' if activations.rounded else ', weights only'}, a batch of {tokens:,}: "
+            f"error {errors[-1]:.1e}, {codes.nbytes / seconds / 1e9:,.0f} GB/s, "
+            f"{2 * tokens * codes.size / seconds / 1e12:,.0f} TFLOP/s, "
+            f"{best_seconds(plain, x, weight, **timing) / seconds:.2f} times bfloat16's speed"
+        )
+    assert max(errors) <= TOLERANCE
+
+
 def answers(tiny: bool) -> None:
     """The engine against transformers' stored outputs for a tiny model."""
     cases = (
@@ -130,7 +166,7 @@ def _bench(name: str, load: Load, tiny: bool) -> None:
 
 
 # Each with its time limit in seconds.
-CHECKS = {kernels: 100, kernel_speed: 60, answers: 70, one_stream: 120, many_streams: TOTAL_SECONDS}
+CHECKS = {kernels: 100, kernel_speed: 60, fp8: 80, answers: 70, one_stream: 120, many_streams: TOTAL_SECONDS}
 
 
 def main() -> None:
