@@ -18,7 +18,8 @@ def number(name: str, value: Any, low: float, high: float, *, above_low: bool = 
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ValueError(f"{name} must be a number, not {reprlib.repr(value)}")
     if above_low and not low < float(value) <= high:
-        raise ValueError(f"{name} must be above {low:,} and at most {high:,}, not {value}")
+        limit = "" if high == math.inf else f" and at most {high:,}"
+        raise ValueError(f"{name} must be above {low:,}{limit}, not {value}")
     _require_within(name, float(value), low, high)
     return float(value)
 

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import typing
+from pathlib import Path
 from typing import Any
 
 import meshserve
@@ -14,10 +15,13 @@ from meshserve.serving import checks
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.console import show_logs
 from meshserve.serving.messages import EngineError
+from meshserve.serving.planning.devices import CARDS
 from meshserve.serving.sampling_params import SamplingParams
 
 # Prompts, tokens in, tokens out.
 _BENCH_LOADS = {"throughput": (32, 128, 64), "latency": (1, 32, 64)}
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
+_MODEL_HELP = "a hub name, or a folder with config.json and weights"
 
 
 def main() -> None:
@@ -27,11 +31,11 @@ def main() -> None:
     show_logs()
     try:
         arguments.run(arguments)
-    except (ValueError, EngineError) as error:
-        sys.exit(f"meshserve: error: {error}")
     except (KeyboardInterrupt, BrokenPipeError) as error:
         # An orderly exit would wait for a compile in progress, and there is nothing to save.
         os._exit(128 + (signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGPIPE))
+    except (ValueError, OSError, EngineError) as error:
+        sys.exit(f"meshserve: error: {error}")
 
 
 def _generate(arguments: argparse.Namespace) -> None:
@@ -64,6 +68,21 @@ def _bench(arguments: argparse.Namespace) -> None:
     loads = {name: Load(*_BENCH_LOADS[name])._replace(**given) for name in names}
     report = benchmark(_fields_of(EngineConfig, arguments), loads, arguments.num_iters)
     print(json.dumps(dataclasses.asdict(report), indent=2) if arguments.json else report)
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    from meshserve.serving.convert import convert
+
+    config = EngineConfig(**_fields_of(EngineConfig, arguments))
+    convert(config, Path(arguments.destination).expanduser(), overwrite=arguments.overwrite)
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    from meshserve.serving.planning.report import plan_report
+
+    report = plan_report(EngineConfig(**_fields_of(EngineConfig, arguments)), arguments.device)
+    print(json.dumps(dataclasses.asdict(report), indent=2) if arguments.json else report)
+    sys.exit(0 if report.fits else 1)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -100,17 +119,35 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--output-len", type=int, help="default: 64")
     bench.add_argument("--num-iters", type=int, default=3, help="timed trials of each load (default: %(default)s)")
     bench.add_argument("--json", action="store_true", help="print the report as JSON")
+
+    convert = command("convert", _convert, "Write a checkpoint with checksums, which loads on a mesh of any size.")
+    convert.add_argument("model", metavar="SRC", help=_MODEL_HELP)
+    convert.add_argument("destination", metavar="DST", help="the folder to make")
+    convert.add_argument(
+        "--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto", help="default: as stored"
+    )
+    convert.add_argument("--quantize", dest="quantization", choices=["fp8"], help="store linear layers in 8 bits")
+    convert.add_argument("--overwrite", action="store_true", help="replace a converted checkpoint at DST")
+    _add_options(convert, {"revision", "download_dir", "load_timeout"})
+
+    plan = command("plan", _plan, "Work out from config.json alone what fits on a mesh, and how fast it can go.")
+    _add_engine_arguments(plan)
+    plan.add_argument("--device", type=str.lower, choices=list(CARDS), help="default: this machine's")
+    plan.add_argument("--json", action="store_true", help="print the plan as JSON")
     return parser
 
 
 def _add_engine_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub name, or a folder with config.json and safetensors files")
-    group = parser.add_argument_group("engine")
+    parser.add_argument("model", help=_MODEL_HELP)
+    _add_options(parser.add_argument_group("engine"), {option.name for option in dataclasses.fields(EngineConfig)})
+
+
+def _add_options(group: Any, names: set[str]) -> None:
     for option in dataclasses.fields(EngineConfig):
-        if not option.metadata:
+        if not option.metadata or option.name not in names:
             continue
         kind = (typing.get_args(option.type) or [option.type])[0]
-        flags = [_flag(option.name), *(["-tp"] if option.name == "tensor_parallel_size" else [])]
+        flags = [_flag(option.name), *_SHORT_FLAGS.get(option.name, ())]
         description = option.metadata["help"] + ("" if option.default is None else f" (default: {option.default})")
         details: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if kind is not bool:

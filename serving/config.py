@@ -2,11 +2,14 @@
 
 import difflib
 import logging
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.checkpoints.readers import DEFAULT_TIMEOUT
 from meshserve.serving import checks
 
 logger = logging.getLogger(__name__)
@@ -32,7 +35,6 @@ _UNSUPPORTED_ARGUMENTS = {
     "generation_config": ("auto",),
     "kv_cache_dtype": ("auto",),
     "pipeline_parallel_size": (1,),
-    "quantization": (),
     "speculative_config": (),
 }
 _DTYPES = {name: name for name in ("auto", "float32", "bfloat16", "float16")} | {"float": "float32", "half": "float16"}
@@ -49,8 +51,18 @@ class EngineConfig:
     skip_tokenizer_init: bool = _option(False, "load no tokenizer: token ids in, token ids out")
     revision: str | None = _option(None, "branch, tag or commit of a hub model")
     download_dir: str | None = _option(None, "where hub files are kept (default: Hugging Face's cache)")
-    load_format: str = _option("auto", "dummy makes random weights", choices=("auto", "safetensors", "dummy"))
+    load_format: str = _option(
+        "auto",
+        "auto takes what the model has; dummy makes random weights",
+        choices=("auto", "orbax", "safetensors", "pt", "dummy"),
+    )
+    load_timeout: float = _option(DEFAULT_TIMEOUT, "seconds without data after which a load fails")
     dtype: str = _option("auto", "auto is float32 on a CPU and 16 bits on a GPU", choices=tuple(_DTYPES))
+    quantization: str | None = _option(
+        None,
+        "fp8 quantizes 16-bit weights as they load; an FP8 checkpoint needs no setting",
+        choices=("fp8", "fbgemm_fp8", "compressed-tensors"),
+    )
     tensor_parallel_size: int = _option(1, "devices to split the model over; any count works", least=1)
     max_model_len: int | None = _option(None, "most tokens in a prompt and its output (default: the model's)", least=2)
     max_num_seqs: int | None = _option(None, "most sequences in a step (default: 256 on a GPU, 64 on a CPU)", least=1)
@@ -67,6 +79,7 @@ class EngineConfig:
     attention_backend: str = _option(
         "auto", "auto takes the Pallas kernels wherever they pass their check", choices=("auto", "pallas", "xla")
     )
+    fp8_backend: str = _option("auto", "the same for products with FP8 weights", choices=("auto", "pallas", "xla"))
     max_logprobs: int = _option(20, "most logprobs that a request may ask for at each position", least=0)
     seed: int | None = _option(0, "seeds the requests that bring no seed of their own", least=0)
 
@@ -83,12 +96,16 @@ class EngineConfig:
                 value = checks.boolean(option.name, value)
             if value is not None and option.metadata.get("least") is not None:
                 value = checks.integer(option.name, value, option.metadata["least"])
-            if option.metadata.get("choices"):
+            if value is not None and option.metadata.get("choices"):
                 checks.one_of(option.name, value, option.metadata["choices"])
             setattr(self, option.name, value)
         if not isinstance(self.model, str) or not self.model:
             raise ValueError("model must be a hub name or the path of a folder")
         checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
+        checks.number("load_timeout", self.load_timeout, 0, math.inf, above_low=True)
+
+    def open_folder(self) -> ModelFolder:
+        return ModelFolder(self.model, self.revision, self.download_dir, self.load_timeout)
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":

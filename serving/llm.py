@@ -10,7 +10,6 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any, Self
 
-from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving import checks
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.console import progress_bar, show_logs
@@ -39,7 +38,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **engine_arguments: Any) -> None:
         show_logs()
         config = EngineConfig.from_arguments({"model": model, **engine_arguments})
-        folder = ModelFolder(config.model, config.revision, config.download_dir)
+        folder = config.open_folder()
         tokenizer = Tokenizer.open(config, folder)
         self._engine = Engine(config, folder)
         self._builder = RequestBuilder(config, folder, tokenizer, self._engine.info)

@@ -31,6 +31,11 @@ class Dim:
         runs = tuple(range(run.start * unit, run.stop * unit) for run in self.runs)
         return Dim(self.axis, self.stored_size * unit, runs, self.width * unit)
 
+    def in_groups_of(self, unit: int) -> "Dim":
+        """The reverse: one entry for each `unit` entries, which must divide the width and the start of every run."""
+        runs = tuple(range(run.start // unit, _ceil_div(run.stop, unit)) if run else range(0) for run in self.runs)
+        return Dim(self.axis, _ceil_div(self.stored_size, unit), runs, self.width // unit)
+
 
 def split(mesh: Mesh, axis: str, size: int) -> Dim:
     """Even shares with all the padding at the end, so that every index keeps its place."""

@@ -1,10 +1,11 @@
 """The mesh, and the one table that says which logical axis is split over which of its axes."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 TENSOR = "tensor"
 
@@ -25,6 +26,11 @@ def build_mesh(tensor_parallel_size: int, devices: Sequence[jax.Device] | None =
             f"but JAX sees only {len(devices)} {devices[0].platform} device(s)"
         )
     return Mesh(np.array(devices[:tensor_parallel_size]), (TENSOR,))
+
+
+def imagined_mesh(tensor_parallel_size: int) -> Mesh:
+    """One with no devices, on which a model can be declared and measured but not run."""
+    return cast(Mesh, AbstractMesh((tensor_parallel_size,), (TENSOR,)))
 
 
 def partition(*axes: str | None) -> PartitionSpec:

@@ -1,9 +1,12 @@
 import functools
 import os
+import shutil
+import socket
 from pathlib import Path
 
 import pytest
 
+from tests.fp8_models import LAYOUTS, write_fp8_model
 from tests.tiny_models import write_model
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -14,8 +17,25 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pyte
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """From a name in `tiny_models.CONFIGS` to its folder, which tests must not change."""
-    return functools.cache(lambda name: write_model(name, tmp_path_factory.mktemp(name)))
+    """From a name in `tiny_models.CONFIGS` or `fp8_models.LAYOUTS` to its folder, which tests must not change."""
+
+    @functools.cache
+    def tiny_model(name):
+        return (write_fp8_model if name in LAYOUTS else write_model)(name, tmp_path_factory.mktemp(name))
+
+    return tiny_model
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    """A model that the test may change."""
+    return shutil.copytree(tiny_model("llama3"), tmp_path / "model")
+
+
+@pytest.fixture
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 @pytest.fixture(scope="session")

@@ -14,8 +14,9 @@ MESHSERVE = [sys.executable, "-m", "meshserve.serving.cli"]
 FEW_BUCKETS = ["--max-num-seqs", "2", "--max-num-batched-tokens", "32"]
 
 
-def run_meshserve(*arguments, **options):
-    return subprocess.run([*MESHSERVE, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True, **options)
+def run_meshserve(*arguments, prelude="pass", **options):
+    command = [sys.executable, "-c", f"{prelude}; from meshserve.serving.cli import main; main()"]
+    return subprocess.run([*command, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True, **options)
 
 
 class Server:

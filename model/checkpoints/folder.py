@@ -1,25 +1,31 @@
 """A model's files, in a local folder or fetched from the hub as they are needed."""
 
 import json
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub.errors import HFValidationError
+from meshserve.model.checkpoints.hub import HubModel
+from meshserve.model.checkpoints.manifest import MANIFEST, Manifest, checksum
+from meshserve.model.checkpoints.readers import DEFAULT_TIMEOUT, Readers
 
-_DESCRIPTION_FILES = [
+logger = logging.getLogger(__name__)
+
+_DESCRIPTIONS = [
     "config.json",
     "generation_config.json",
-    "model.safetensors.index.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    "chat_template.*",
     "merges.txt",
+    "*processor_config.json",
     "special_tokens_map.json",
     "tokenizer*",
     "vocab.json",
 ]
+_INDEXES = [MANIFEST, "model.safetensors.index.json", "pytorch_model.bin.index.json"]
 
 
 class StoredConfig(dict[str, Any]):
@@ -35,29 +41,41 @@ class StoredConfig(dict[str, Any]):
 
 
 class ModelFolder:
-    """Opening one fetches the small files that describe the model. A local folder never touches the network."""
+    """Opening one reads the small files that describe the model. A local folder never touches the network."""
 
-    def __init__(self, model: str, revision: str | None = None, download_dir: str | None = None) -> None:
-        self._model, self._revision, self._download_dir = model, revision, download_dir
+    def __init__(
+        self,
+        model: str,
+        revision: str | None = None,
+        download_dir: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
         self.path = Path(model).expanduser()
+        self._hub: HubModel | None = None
+        # Read once under a deadline, so that dead storage is named here and not met inside a library.
+        with Readers(timeout) as readers:
+            found = readers.wait(readers.submit(self.path, lambda: self._locate(model, revision, download_dir)))
+            sums = dict(zip(found, readers.map(lambda file: checksum(file.read_bytes()), found), strict=True))
+        names = {file.relative_to(self.path).as_posix(): digest for file, digest in sums.items()}
+        # The config, tokenizer and processor files, each with its checksum.
+        self.descriptions = {name: digest for name, digest in names.items() if name not in _INDEXES}
+        self.manifest = Manifest.parse(self.read_json(MANIFEST), self.path / MANIFEST) if MANIFEST in names else None
+        for name, expected in self.manifest.files.items() if self.manifest else ():
+            if self.descriptions.get(name) != expected:
+                logger.warning("%s has been edited, damaged or removed since it was converted.", self.path / name)
+
+    def _locate(self, model: str, revision: str | None, download_dir: str | None) -> list[Path]:
         if self.path.is_file():
             raise ValueError(f"{model} is a file; give the folder that holds the model")
-        self._is_local = self.path.is_dir()
-        self.fetch(_DESCRIPTION_FILES)
+        patterns = [*_DESCRIPTIONS, *_INDEXES]
+        if not self.path.is_dir():
+            self._hub = HubModel(model, download_dir)
+            self.path = self._hub.snapshot(revision, patterns)
+        return sorted({file for pattern in patterns for file in self.path.glob(pattern) if file.is_file()})
 
-    def fetch(self, patterns: Sequence[str]) -> None:
-        if self._is_local:
-            return
-        try:
-            snapshot = huggingface_hub.snapshot_download(
-                self._model, revision=self._revision, cache_dir=self._download_dir, allow_patterns=list(patterns)
-            )
-        except HFValidationError:
-            raise ValueError(f"{self._model} is not a folder, nor a valid name of a hub model") from None
-        except OSError as error:
-            cause = " ".join(str(error).split())
-            raise ValueError(f"{self._model} is not a folder, and fetching it from the hub failed: {cause}") from None
-        self.path = Path(snapshot)
+    def fetch(self, names: Sequence[str], readers: Readers) -> None:
+        if self._hub:
+            self._hub.fetch(self.path, names, readers)
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()

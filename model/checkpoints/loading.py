@@ -1,80 +1,105 @@
-"""Gives a declared model its weights, from a checkpoint or at random."""
+"""Streams a checkpoint onto the mesh. Later weights are read while earlier ones are copied to their devices."""
 
 import functools
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from meshserve.model.checkpoints.safetensors_files import SafetensorsFiles
-from meshserve.model.layers.weight import Part, Weight
+from meshserve.kernels_pallas.fp8.product import quantize
+from meshserve.model.checkpoints.readers import Readers
+from meshserve.model.checkpoints.sources import Source, StoredPart
+from meshserve.model.checkpoints.tensors import Box, shape_of
+from meshserve.model.checkpoints.transfer import Target, bytes_to_read, start_copy
 
 Model = TypeVar("Model", bound=nnx.Module)
+# A shard's number along each axis.
+_Shard = tuple[int, ...]
 
-_READERS = 4
-
-
-def load_weights(
-    model: Model, files: SafetensorsFiles, stored_name: Callable[[str], str], on_loaded: Callable[[jax.Array], Any]
-) -> Model:
-    """Every tensor is checked before any is read, and each device reads only its own slices."""
-    weights = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, Weight))
-    sources = [{stored_name(_part_name(path, part)): part for part in weight.parts} for path, weight in weights]
-    for source in sources:
-        for name, part in source.items():
-            files.require(name, tuple(dim.stored_size for dim in part.dims))
-
-    def load(declared: jax.ShapeDtypeStruct, source: dict[str, Part]) -> jax.Array:
-        read_shard = functools.partial(_read_shard, files, source, declared)
-        return jax.make_array_from_callback(declared.shape, declared.sharding, read_shard).block_until_ready()
-
-    arrays = []
-    with ThreadPoolExecutor(_READERS) as readers:
-        for array in readers.map(load, jax.tree.leaves(model), sources):
-            arrays.append(array)
-            on_loaded(array)
-    return jax.tree.unflatten(jax.tree.structure(model), arrays)
+# The most that waits in host memory, unless a single weight is larger.
+HOST_BYTES = 2 << 30
+# A CPU device adopts an array that is aligned like this, instead of copying it.
+_ALIGNMENT = 64
 
 
-def random_weights(model: Model, seed: int) -> Model:
-    """Made on the devices, for measuring speed without a checkpoint."""
-    declared, structure = jax.tree.flatten(model)
-    arrays = [
-        _random_array(np.uint32((seed + number) % 2**32), leaf.shape, leaf.dtype, leaf.sharding)
-        for number, leaf in enumerate(declared)
-    ]
-    return jax.tree.unflatten(structure, arrays)
+def load_weights(model: Model, sources: list[Source], readers: Readers, host_bytes: int = HOST_BYTES) -> Model:
+    """Reads only what this process's devices hold."""
+    waiting = deque(map(_Load, sources))
+    reading: deque[_Load] = deque()
+    arrays: dict[str, jax.Array] = {}
+    with readers.showing("Loading weights", sum(load.bytes_to_read for load in waiting)):
+        while waiting or reading:
+            while waiting and (not reading or sum(load.host_bytes for load in (*reading, waiting[0])) <= host_bytes):
+                reading.append(waiting.popleft())
+                reading[-1].start(readers)
+            arrays |= reading.popleft().finish(readers)
+
+    def loaded(path: jax.tree_util.KeyPath, _: object) -> jax.Array:
+        return arrays[jax.tree_util.keystr(path[:-1], simple=True, separator=".")]
+
+    return jax.tree.map_with_path(loaded, model)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _random_array(seed: jax.Array, shape: tuple[int, ...], dtype: np.dtype, placed: jax.NamedSharding) -> jax.Array:
-    if len(shape) == 1:
-        return jax.lax.with_sharding_constraint(jnp.ones(shape, dtype), placed)
-    bound = shape[1] ** -0.5
-    return jax.lax.with_sharding_constraint(
-        jax.random.uniform(jax.random.key(seed), shape, dtype, -bound, bound), placed
-    )
+class _Load:
+    """One weight's way through host memory."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, declared = source, source.declared
+        # A weight is quantized from the very numbers that were stored.
+        self._dtype = source.parts[0].tensor.dtype if source.needs_quantizing else declared.dtype
+        self._block_shape = declared.sharding.shard_shape(declared.shape)
+        self._devices: dict[_Shard, list[jax.Device]] = defaultdict(list)
+        for device, index in declared.sharding.addressable_devices_indices_map(declared.shape).items():
+            shard = tuple((span.start or 0) // width for span, width in zip(index, self._block_shape, strict=True))
+            self._devices[shard].append(device)
+        self.host_bytes = len(self._devices) * math.prod(self._block_shape) * self._dtype.itemsize
+        self.bytes_to_read = sum(
+            bytes_to_read(part.tensor, [box for _, box in self._boxes(part)]) for part in source.parts
+        )
+
+    def start(self, readers: Readers) -> None:
+        self._blocks = {shard: _aligned_zeros(self._block_shape, self._dtype) for shard in self._devices}
+        self._copies, first_row = [], 0
+        for part in self._source.parts:
+            targets = [
+                Target(box, self._blocks[shard][first_row:][tuple(map(slice, shape_of(box)))])
+                for shard, box in self._boxes(part)
+            ]
+            self._copies += start_copy(part.tensor, targets, readers)
+            first_row += part.dims[0].width
+
+    def finish(self, readers: Readers) -> dict[str, jax.Array]:
+        for copy in self._copies:
+            readers.wait(copy)
+        path, declared = self._source.path, self._source.declared
+        shards = [
+            jax.device_put(block, device) for shard, block in self._blocks.items() for device in self._devices[shard]
+        ]
+        array = jax.make_array_from_single_device_arrays(declared.shape, declared.sharding, shards)
+        if not self._source.needs_quantizing:
+            return {path: array.block_until_ready()}
+        weight, scale = _quantize(array, declared.sharding, len(self._source.parts[0].dims[1].runs))
+        return jax.block_until_ready({path: weight, f"{path}_scale": scale})
+
+    def _boxes(self, part: StoredPart) -> Iterator[tuple[_Shard, Box]]:
+        for shard in self._devices:
+            if all(box := tuple(dim.runs[number] for dim, number in zip(part.dims, shard, strict=True))):
+                yield shard, box
 
 
-def _part_name(weight_path: jax.tree_util.KeyPath, part: Part) -> str:
-    *parents, module, leaf = jax.tree_util.keystr(weight_path, simple=True, separator=".").split(".")
-    return ".".join([*parents, part.module or module, leaf])
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _quantize(weight: jax.Array, placed: jax.NamedSharding, column_shards: int) -> tuple[jax.Array, jax.Array]:
+    """On the devices, where a row's scale can take in all its shards. So the result is the same on every mesh."""
+    rounded, scale = quantize(weight)
+    return jax.lax.with_sharding_constraint((rounded, jnp.tile(scale, (1, column_shards))), placed)
 
 
-def _read_shard(
-    files: SafetensorsFiles, source: dict[str, Part], declared: jax.ShapeDtypeStruct, index: Any
-) -> np.ndarray:
-    block = np.zeros(declared.sharding.shard_shape(declared.shape), declared.dtype)
-    shard_numbers = [(span.start or 0) // width for span, width in zip(index, block.shape, strict=True)]
-    first_row = 0
-    for name, part in source.items():
-        runs = [dim.runs[number] for dim, number in zip(part.dims, shard_numbers, strict=True)]
-        if all(runs):
-            target = tuple(slice(len(run)) for run in runs)
-            block[first_row:][target] = files.read(name, tuple(slice(run.start, run.stop) for run in runs))
-        first_row += part.dims[0].width
-    return block
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    spare = np.zeros(size + _ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -1,47 +1,44 @@
-"""Slices of the tensors in a folder of safetensors files."""
+"""Where the tensors of a safetensors file lie. The library keeps offsets to itself, and reads only by mapping."""
 
+import json
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import ml_dtypes
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.checkpoints.tensors import RawTensor
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_FLOAT_TYPES = ("F32", "F16", "BF16")
+_LARGEST_HEADER = 100_000_000
+_TYPES = {
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    # Known only so that a message can name them.
+    "F64": np.float64,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "U8": np.uint8,
+    "I8": np.int8,
+    "I32": np.int32,
+}
 
 
-class SafetensorsFiles:
-    def __init__(self, folder: ModelFolder) -> None:
-        index = folder.read_json(_INDEX).get("weight_map", {}) if folder.has(_INDEX) else None
-        file_names = [_SINGLE] if index is None else sorted(set(index.values()))
-        folder.fetch(file_names)
-        self._folder = folder.path
-        self._headers: dict[str, tuple[Path, tuple[int, ...], str]] = {}
-        for file_name in file_names:
-            file = folder.path / file_name
-            if not folder.has(file_name):
-                raise ValueError(f"{file} is missing; the weights must be in safetensors files")
-            try:
-                with safe_open(file, framework="numpy") as tensors:
-                    for name in tensors.keys():  # noqa: SIM118  (not a dict)
-                        if index is None or index.get(name) == file_name:
-                            header = tensors.get_slice(name)
-                            self._headers[name] = file, tuple(header.get_shape()), header.get_dtype()
-            except SafetensorError as error:
-                raise ValueError(f"{file} is damaged or cut short ({error}); fetch it again") from None
+def list_safetensors(file: Path) -> dict[str, RawTensor]:
+    with open(file, "rb") as opened:
+        header_bytes = int.from_bytes(opened.read(8), "little")
+        start, size = 8 + header_bytes, file.stat().st_size
+        if header_bytes > _LARGEST_HEADER or start > size:
+            raise ValueError("it has no header")
+        header = json.loads(opened.read(header_bytes))
 
-    def require(self, name: str, shape: tuple[int, ...]) -> None:
-        if name not in self._headers:
-            raise ValueError(f"{self._folder} has no tensor {name}, which its config.json calls for")
-        file, stored_shape, dtype = self._headers[name]
-        if stored_shape != shape:
-            raise ValueError(f"{file}: {name} has shape {stored_shape}, but config.json calls for {shape}")
-        if dtype not in _FLOAT_TYPES:
-            raise ValueError(f"{file}: {name} is stored as {dtype}; the supported types are {', '.join(_FLOAT_TYPES)}")
-
-    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        # Opened for each read: the pages of a mapping that stayed open would count as resident memory.
-        with safe_open(self._headers[name][0], framework="numpy") as tensors:
-            return tensors.get_slice(name)[index]
+    tensors = {}
+    for name, entry in header.items():
+        if name != "__metadata__" and entry["dtype"] in _TYPES:
+            (first, end), shape = entry["data_offsets"], tuple(entry["shape"])
+            tensors[name] = RawTensor(file, start + first, shape, np.dtype(_TYPES[entry["dtype"]]))
+            if any(type(n) is not int or n < 0 for n in (first, *shape)) or tensors[name].span_bytes != end - first:
+                raise ValueError(f"the shape and the size of {name} disagree")
+            if start + end > size:
+                raise ValueError(f"it ends at byte {size:,}, before {name} does")
+    return tensors

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.paged import KVPages, PagedRows, ScoreRule
-from meshserve.model.layers.linear import FusedLinear, Linear
+from meshserve.model.layers.linear import Linear
 from meshserve.model.layers.rope import Rotation
 from meshserve.model.layers.weight import Placement
 from meshserve.sharding.dims import Dim
@@ -35,7 +35,7 @@ class SelfAttention(nnx.Module):
     ) -> None:
         self.mesh, self.head_dim, self.rule = place.mesh, head_dim, rule
         queries, keys = heads.times(head_dim), kv_heads.times(head_dim)
-        self.qkv_proj = FusedLinear(hidden, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, place, bias=bias)
+        self.qkv_proj = Linear(hidden, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, place, bias=bias)
         self.o_proj = Linear(queries, hidden, place, bias=bias)
 
     def __call__(

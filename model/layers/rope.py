@@ -30,7 +30,9 @@ class Rope:
         settings = config.get("rope_scaling") or config.get("rope_parameters") or {}
         kind = settings.get("rope_type") or settings.get("type") or "default"
         if kind not in _SCALINGS:
-            raise ValueError(f"rope type {kind!r} is not supported; the supported ones are {', '.join(_SCALINGS)}")
+            raise ValueError(
+                f"rope type {kind!r} is not supported; use a model whose type is one of {', '.join(_SCALINGS)}"
+            )
         theta = settings.get("rope_theta") or config.get("rope_theta") or 10000.0
         # Rounded where the models' own code rounds: far positions magnify the last bit.
         periods = (theta ** (np.arange(0, head_dim, 2) / head_dim)).astype(np.float32)

@@ -67,7 +67,7 @@ def _serve(config: EngineConfig, folder: ModelFolder, connection: Connection) ->
 
     try:
         engine = Engine(config, folder)
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         connection.send(EngineError(str(error)))
         return
     engine.runner.warm_up()

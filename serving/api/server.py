@@ -28,7 +28,7 @@ _DRAIN_SECONDS = 30
 
 def serve(config: EngineConfig, host: str, port: int) -> None:
     """Returns after SIGINT or SIGTERM. Raises EngineError if the engine fails."""
-    folder = ModelFolder(config.model, config.revision, config.download_dir)
+    folder = config.open_folder()
     asyncio.run(_serve(config, folder, f"[{host}]" if ":" in host and not host.startswith("[") else host, port))
 
 

@@ -4,50 +4,70 @@ import logging
 import time
 
 import jax
-import jax.numpy as jnp
-import numpy as np
+from flax import nnx
 
 from meshserve.kernels_pallas.choice import choose_attention
+from meshserve.kernels_pallas.fp8.choice import LayerShape, choose_fp8_product
+from meshserve.model.checkpoints.checkpoint import open_checkpoint
+from meshserve.model.checkpoints.dummy import random_weights
 from meshserve.model.checkpoints.folder import ModelFolder
-from meshserve.model.checkpoints.loading import load_weights, random_weights
-from meshserve.model.checkpoints.safetensors_files import SafetensorsFiles
+from meshserve.model.checkpoints.loading import load_weights
+from meshserve.model.checkpoints.readers import Readers
+from meshserve.model.checkpoints.sources import find_sources
+from meshserve.model.layers.fp8_linear import Fp8Linear
 from meshserve.model.layers.weight import Placement
 from meshserve.model.text.decoder import Decoder
-from meshserve.model.text.families import Architecture, read_architecture
+from meshserve.model.text.families import read_architecture
 from meshserve.serving.config import EngineConfig
-from meshserve.serving.console import progress_bar
-from meshserve.serving.execution.memory import GIB, bytes_per_device, plan_capacity
+from meshserve.serving.console import transfer_meter
 from meshserve.serving.execution.runner import Runner
 from meshserve.serving.execution.runtime import configure_jax
 from meshserve.serving.execution.steps import Steps
 from meshserve.serving.messages import EngineInfo
+from meshserve.serving.planning.devices import GIB
+from meshserve.serving.planning.needs import bytes_per_device
+from meshserve.serving.planning.plan import MemoryPlan, choose_dtype
+from meshserve.serving.planning.present import describe
 from meshserve.sharding.mesh import build_mesh
 
 logger = logging.getLogger(__name__)
 
 
 def start_runner(config: EngineConfig, folder: ModelFolder) -> tuple[Runner, EngineInfo]:
-    architecture = read_architecture(folder)
+    """Whatever can be refused is, before the first long wait."""
+    architecture = read_architecture(folder, config.quantization)
     configure_jax(config.tensor_parallel_size, config.gpu_memory_utilization)
     mesh = build_mesh(config.tensor_parallel_size)
-    device = mesh.local_devices[0]
-    dtype = choose_dtype(config.dtype, folder.config.get("dtype") or folder.config.get("torch_dtype"), device)
-    declared = Decoder(architecture.config, Placement(mesh, dtype))
-    gpus = None if device.platform == "cpu" else [gpu.memory_stats() for gpu in mesh.local_devices]
-    capacity = plan_capacity(declared, config, gpus)
+    device, described = mesh.local_devices[0], describe(mesh.local_devices)
+    dtype = choose_dtype(config.dtype, folder.config, described)
+    declared = architecture.declare(Placement(mesh, dtype))
+    MemoryPlan(architecture, declared, config, described).require_fit()
 
-    attention = choose_attention(
-        config.attention_backend,
-        device,
-        architecture.config.score_rules,
-        heads=declared.heads.width,
-        kv_heads=declared.kv_heads.width,
-        head_dim=architecture.config.head_dim,
-        dtype=dtype,
-        page_size=capacity.page_size,
-    )
-    started = time.monotonic()
-    model = _with_weights(declared, architecture, folder, config)
+    with Readers(config.load_timeout, transfer_meter) as readers:
+        sources = None
+        if config.load_format != "dummy":
+            checkpoint = open_checkpoint(folder, config.load_format, readers)
+            if architecture.quantization:
+                declared = architecture.declare(declared.place, checkpoint)
+            sources = find_sources(declared, architecture, checkpoint)
+        capacity = MemoryPlan(architecture, declared, config, described).settle()
+
+        attention = choose_attention(
+            config.attention_backend,
+            device,
+            architecture.config.score_rules,
+            heads=declared.heads.width,
+            kv_heads=declared.kv_heads.width,
+            head_dim=architecture.config.head_dim,
+            dtype=dtype,
+            page_size=capacity.page_size,
+        )
+        _choose_fp8_product(declared, config.fp8_backend, device)
+        started = time.monotonic()
+        model = (
+            random_weights(declared, config.seed or 0) if sources is None else load_weights(declared, sources, readers)
+        )
+
     steps = Steps(declared, attention, capacity, config.max_logprobs)
     runner = Runner(model, steps)
     logger.info(
@@ -67,22 +87,16 @@ def start_runner(config: EngineConfig, folder: ModelFolder) -> tuple[Runner, Eng
     )
 
 
-def choose_dtype(requested: str, stored: str | None, device: jax.Device) -> np.dtype:
-    if requested != "auto":
-        return jnp.dtype(requested)
-    if device.platform == "cpu":
-        # XLA's 16-bit products are the slower ones there.
-        return jnp.dtype("float32")
-    has_bfloat16 = float(device.compute_capability) >= 8
-    return jnp.dtype("bfloat16" if has_bfloat16 and stored != "float16" else "float16")
+def _choose_fp8_product(model: Decoder, requested: str, device: jax.Device) -> None:
+    if layers := [layer for _, layer in nnx.iter_modules(model) if isinstance(layer, Fp8Linear)]:
+        shapes = {
+            LayerShape(_on_device(layer.weight), _on_device(layer.weight_scale), layer.scheme.activations)
+            for layer in layers
+        }
+        product = choose_fp8_product(requested, device, shapes, model.place.dtype)
+        for layer in layers:
+            layer.product = product
 
 
-def _with_weights(declared: Decoder, architecture: Architecture, folder: ModelFolder, config: EngineConfig) -> Decoder:
-    if config.load_format == "dummy":
-        return random_weights(declared, config.seed or 0)
-    files = SafetensorsFiles(folder)
-    total = bytes_per_device(declared)
-    with progress_bar("Loading weights", total, unit="B", unit_scale=True) as bar:
-        return load_weights(
-            declared, files, architecture.stored_name, lambda array: bar.update(bytes_per_device(array))
-        )
+def _on_device(weight: nnx.Param) -> tuple[int, ...]:
+    return weight.get_value().sharding.shard_shape(weight.shape)

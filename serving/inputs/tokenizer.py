@@ -44,7 +44,9 @@ class Tokenizer:
     def open(cls, config: EngineConfig, model_folder: ModelFolder) -> "Tokenizer | None":
         if config.skip_tokenizer_init:
             return None
-        folder = ModelFolder(config.tokenizer, None, config.download_dir) if config.tokenizer else model_folder
+        folder = model_folder
+        if config.tokenizer:
+            folder = ModelFolder(config.tokenizer, None, config.download_dir, config.load_timeout)
         if any(map(folder.has, _VOCABULARY_FILES)):
             return cls(folder)
         if config.load_format == "dummy" and not config.tokenizer:

@@ -7,42 +7,18 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from meshserve import LLM, SamplingParams
-from meshserve.model.checkpoints.folder import ModelFolder
-from meshserve.model.checkpoints.loading import load_weights
-from meshserve.model.checkpoints.safetensors_files import SafetensorsFiles
-from meshserve.model.layers.weight import Placement
-from meshserve.model.text.decoder import Decoder
-from meshserve.model.text.families import read_architecture
-from meshserve.sharding.mesh import build_mesh
+from tests.loading import assert_same_bits, load
 from tests.references.compare import assert_matches, reference_cases, run_cases
 from tests.tiny_models import CONFIGS, VOCAB_SIZE, random_tensors
 
-
-@pytest.fixture
-def folder(tiny_model, tmp_path):
-    return shutil.copytree(tiny_model("llama3"), tmp_path / "model")
+INT4 = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 4, "strategy": "group"}}},
+}
 
 
 def change_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(CONFIGS["llama3"] | changes))
-
-
-def test_each_device_reads_only_its_slice(tiny_model):
-    reads = []
-
-    class RecordedFiles(SafetensorsFiles):
-        def read(self, name, index):
-            reads.append((name, (piece := super().read(name, index)).size))
-            return piece
-
-    folder = ModelFolder(str(tiny_model("llama2")))
-    config, stored_name = read_architecture(folder)
-    declared = Decoder(config, Placement(build_mesh(4), np.dtype("float32")))
-    load_weights(declared, RecordedFiles(folder), stored_name, lambda array: None)
-    for name, tensor in random_tensors(CONFIGS["llama2"]).items():
-        sizes = [size for read, size in reads if read == name]
-        assert sum(sizes) == tensor.size
-        assert len(sizes) == (1 if "norm" in name else 4)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +27,9 @@ def test_each_device_reads_only_its_slice(tiny_model):
         ({"model_type": "gpt2"}, "config.json: model_type 'gpt2' is not supported"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope type 'yarn' is not supported"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "'original_max_position_embeddings' is missing"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized checkpoints are not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization 'awq' is not supported.*use an FP8"),
+        ({"quantization_config": INT4}, "compressed-tensors with weights in int4 by group is not supported"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 1]}}, "two positive integers"),
         ({"hidden_size": None}, "'hidden_size' is missing"),
         ({"vocab_size": "301"}, "vocab_size must be a positive integer"),
         ({"num_key_value_heads": 2}, "9 attention heads cannot be shared among 2"),
@@ -71,7 +49,8 @@ def test_a_config_that_cannot_be_served_is_named(folder, changes, message):
     [
         ("config.json", None, "config.json is missing"),
         ("config.json", 20, "config.json is not valid JSON"),
-        ("model.safetensors", None, "model.safetensors is missing"),
+        ("model.safetensors", None, "has no weights: there is no model.safetensors"),
+        ("model.safetensors", 20, "model.safetensors is damaged or cut short"),
         ("model.safetensors", 50_000, "model.safetensors is damaged or cut short"),
         ("tokenizer.json", None, "has no tokenizer.json"),
         ("tokenizer.json", 20, "the tokenizer in .* cannot be read"),
@@ -102,6 +81,58 @@ def test_a_folder_as_users_keep_it_gives_the_same_answers(folder, open_llm):
     with open_llm(folder) as llm:
         cases = reference_cases("llama3")[:1]
         assert_matches(run_cases(llm, cases), cases)
+
+
+def test_a_tied_head_may_be_the_one_that_is_stored(folder, tiny_model):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, folder / "model.safetensors")
+    assert_same_bits(load(folder), load(tiny_model("llama3")))
+
+
+@pytest.fixture
+def indexed(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model("llama2"), tmp_path / "indexed")
+
+
+def test_the_index_decides_where_a_tensor_comes_from(indexed, tiny_model):
+    tensors = random_tensors(CONFIGS["llama2"])
+    stale = {name: np.zeros_like(tensor) for name, tensor in tensors.items()}
+    for file in indexed.glob("*.safetensors"):
+        save_file(stale | load_file(file), file)
+    save_file(stale, indexed / "model.safetensors")
+    (indexed / "original").mkdir()
+    (indexed / "original" / "consolidated.00.pth").write_bytes(b"not for us")
+    assert_same_bits(load(indexed), load(tiny_model("llama2")))
+
+
+SECOND = "model-00002-of-00002.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("file", "contents", "message"),
+    [
+        (SECOND, None, f"{SECOND} is missing, though the index names it"),
+        (SECOND, "version https://git-lfs.github.com/spec/v1", f"{SECOND} is a Git LFS pointer.*git lfs pull"),
+        (SECOND, "\2\0\0\0\0\0\0\0{}", f"{SECOND} has no tensor"),
+        (SECOND, "<html>Not found</html>", f"{SECOND} is damaged"),
+        ("model.safetensors.index.json", "{}", "index.json has no weight_map"),
+        ("model.safetensors.index.json", '{"weight_map": {"a": "../other"}}', "outside its folder"),
+    ],
+)
+def test_a_faulty_shard_or_index_is_named(indexed, file, contents, message):
+    (indexed / file).unlink()
+    if contents:
+        (indexed / file).write_text(contents)
+    with pytest.raises(ValueError, match=message):
+        LLM(indexed)
+
+
+def test_no_code_in_a_models_folder_is_run(folder):
+    (folder / "custom.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    change_config(folder, auto_map={"AutoConfig": "custom.Config", "AutoTokenizer": ["custom.Slow", "custom.Fast"]})
+    LLM(folder, trust_remote_code=True).close()
+    assert not (folder / "ran").exists()
 
 
 def test_dummy_weights_need_only_a_config(tmp_path, open_llm):

@@ -1,4 +1,4 @@
-"""Writes transformers' float32 outputs for the test models, so that the tests need no torch.
+"""Writes transformers' float32 outputs for the test models, and two .bin files, so that tests need no torch.
 
 From the repository's root, in an environment with torch, transformers and ml_dtypes:
 
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import transformers
 
+from tests.fp8_models import RUN_WHOLE, write_dequantized_model
 from tests.references.compare import SMOLLM2
 from tests.tiny_models import CONFIGS, VOCAB_SIZE, write_model
 
@@ -58,6 +59,16 @@ def _write(name, cases):
     Path(__file__).with_name(f"{name}.json").write_text(f'{{"made_by": {made_by}, "cases": [\n{lines}\n]}}\n')
 
 
+def _write_torch_files():
+    """Each way that torch.save lays out a tensor. `tests/model/test_torch_files.py` knows the values."""
+    numbers = torch.arange(24.0).reshape(4, 6)
+    state = torch.nn.Module().state_dict()
+    state |= {"plain": numbers, "transposed": numbers.T, "shared": numbers[2:], "scalar": torch.tensor(7.0)}
+    state |= {"bfloat16": numbers.bfloat16(), "parameter": torch.nn.Parameter(numbers.half())}
+    torch.save(state, Path(__file__).with_name("legacy.bin"), _use_new_zipfile_serialization=False)
+    torch.save(state | {"fp8": numbers.to(torch.float8_e4m3fn)}, Path(__file__).with_name("zipped.bin"))
+
+
 def main():
     rng = np.random.RandomState(0)
     prompts = [rng.randint(VOCAB_SIZE, size=length).tolist() for length in (1, 7, 16, 33, 100)]
@@ -71,6 +82,12 @@ def main():
                 cases.append(reference_case(model, prompts[3], 24, repetition_penalty=1.5))
             _write(name, cases)
 
+    for name in RUN_WHOLE:
+        with tempfile.TemporaryDirectory() as folder:
+            model = _load(write_dequantized_model(name, folder))
+            _write(name, [reference_case(model, prompt, 12) for prompt in prompts[1:4]])
+
+    _write_torch_files()
     model, tokenizer = _load(SMOLLM2), transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     cases = []
     for question in QUESTIONS:

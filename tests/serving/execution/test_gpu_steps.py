@@ -14,9 +14,9 @@ from meshserve.model.checkpoints.folder import StoredConfig
 from meshserve.model.layers.weight import Placement
 from meshserve.model.text import llama
 from meshserve.model.text.decoder import Decoder
-from meshserve.serving.execution.memory import bytes_per_device, working_bytes
 from meshserve.serving.execution.programs import compile_for
 from meshserve.serving.execution.steps import Steps
+from meshserve.serving.planning.needs import bytes_per_device
 from meshserve.serving.scheduling.scheduler import Capacity
 from meshserve.sharding.mesh import build_mesh
 from tests.gpu_targets import TARGETS, needs_cuda_compiler, run_in_subprocess
@@ -53,8 +53,6 @@ def compile_steps(target_name, devices, rows, dumps):
         "weight_elements": elements(model),
         "pool_elements": elements(steps.state_shapes.model.caches),
         "cache_bytes": bytes_per_device(steps.state_shapes.model.caches),
-        "needed_bytes": 0,
-        "planned_bytes": working_bytes(model, CAPACITY),
     }
     for step, size in zip(STEPS, (PREFILL_TOKENS, rows), strict=True):
         with target.compiling(mesh) as kernels:
@@ -66,12 +64,6 @@ def compile_steps(target_name, devices, rows, dumps):
             "thunks": thunks.read_text(),
             "aliased_bytes": program.memory_analysis().alias_size_in_bytes,
         }
-        facts["needed_bytes"] += program.memory_analysis().temp_size_in_bytes
-    if devices > 1:
-        for step in ("pick", "sample", "score"):
-            with target.compiling(mesh):
-                memory = compile_for(mesh, getattr(steps, step)(CAPACITY.max_sequences)).memory_analysis()
-            facts["needed_bytes"] += memory.temp_size_in_bytes + memory.output_size_in_bytes
     return facts
 
 
@@ -121,7 +113,3 @@ def test_a_layer_has_two_all_reduces(compiled, step):
 def test_decode_is_one_cuda_graph(compiled):
     top_level = re.findall(r"^\d+: (k\w+)", compiled["decode"]["thunks"], re.MULTILINE)
     assert top_level == ["kCommandBuffer"]
-
-
-def test_the_memory_plan_covers_all_the_programs_at_once(compiled):
-    assert compiled["needed_bytes"] < compiled["planned_bytes"]

@@ -1,0 +1,118 @@
+"""From any checkpoint that loads to a converted one, a few tensors at a time."""
+
+import json
+import math
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from meshserve.kernels_pallas.fp8.product import FP8, quantize
+from meshserve.model.checkpoints.checkpoint import Checkpoint
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.checkpoints.manifest import Manifest, checksum
+from meshserve.model.checkpoints.orbax_writer import OrbaxWriter
+from meshserve.model.checkpoints.quantization import ROW_SCALED_FP8
+from meshserve.model.checkpoints.readers import Readers
+from meshserve.model.checkpoints.sources import FLOAT_TYPES, find_sources
+from meshserve.model.checkpoints.tensors import StoredTensor, whole
+from meshserve.model.checkpoints.transfer import Target, start_copy
+from meshserve.model.layers.weight import Placement
+from meshserve.model.text.families import Architecture
+from meshserve.sharding.mesh import imagined_mesh
+
+# Tensors are saved together up to this size, since each save has a fixed cost.
+_BATCH_BYTES = 64 << 20
+# Those of activations and of the KV cache are kept too, though the engine does not read them.
+_SCALE_NAME = re.compile(r"[\w.]+_scale(_inv)?")
+
+
+class Conversion:
+    """Making one checks the whole checkpoint, and reads no weights."""
+
+    def __init__(
+        self, folder: ModelFolder, architecture: Architecture, checkpoint: Checkpoint, dtype: np.dtype | None
+    ) -> None:
+        self._folder, self._dtype = folder, dtype
+        model = architecture.declare(Placement(imagined_mesh(1), np.dtype("float32")), checkpoint)
+        sources = find_sources(model, architecture, checkpoint)
+        self._quantized = {part.name for source in sources if source.needs_quantizing for part in source.parts}
+        names = [part.name for source in sources for part in source.parts]
+        if not self._quantized:
+            names += filter(_SCALE_NAME.fullmatch, checkpoint.tensors)
+        self._tensors = {name: checkpoint.tensors[name] for name in names}
+
+    @property
+    def bytes_to_write(self) -> int:
+        return sum(math.prod(tensor.shape) * self._new_type(name).itemsize for name, tensor in self._tensors.items())
+
+    def write(self, destination: Path, readers: Readers) -> None:
+        writer = OrbaxWriter(destination)
+        with readers.showing("Converting", sum(map(_stored_bytes, self._tensors.values()))):
+            for names in self._batches():
+                writer.add(self._read(names, readers))
+        tensors = writer.finish(readers)
+
+        for name in self._folder.descriptions:
+            (destination / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(self._folder.path / name, destination / name)
+        if self._dtype is not None or self._quantized:
+            (destination / "config.json").write_text(json.dumps(self._new_config(), indent=2))
+        files = {name: checksum((destination / name).read_bytes()) for name in self._folder.descriptions}
+        Manifest(files, tensors).write(destination)
+
+    def _batches(self) -> Iterator[list[str]]:
+        batch: list[str] = []
+        held = 0
+        for name, tensor in self._tensors.items():
+            if batch and held + _stored_bytes(tensor) > _BATCH_BYTES:
+                yield batch
+                batch, held = [], 0
+            batch.append(name)
+            held += _stored_bytes(tensor)
+        yield batch
+
+    def _read(self, names: list[str], readers: Readers) -> dict[str, np.ndarray]:
+        arrays, copies = {}, []
+        for name in names:
+            tensor = self._tensors[name]
+            arrays[name] = np.empty(tensor.shape, tensor.dtype)
+            copies += start_copy(tensor, [Target(whole(tensor.shape), arrays[name])], readers)
+        for copy in copies:
+            readers.wait(copy)
+        for name in names:
+            if name in self._quantized:
+                arrays[name], arrays[f"{name}_scale"] = map(np.asarray, jax.jit(quantize)(arrays[name]))
+            elif arrays[name].dtype != self._new_type(name):
+                arrays[name] = _cast(name, arrays[name], self._new_type(name))
+        return arrays
+
+    def _new_type(self, name: str) -> np.dtype:
+        stored = self._tensors[name].dtype
+        if name in self._quantized:
+            return FP8
+        return (
+            stored if self._dtype is None or stored not in FLOAT_TYPES or _SCALE_NAME.fullmatch(name) else self._dtype
+        )
+
+    def _new_config(self) -> dict[str, object]:
+        config = dict(self._folder.config)
+        if self._dtype is not None:
+            config.pop("torch_dtype", None)
+            config["dtype"] = self._dtype.name
+        return config | ({"quantization_config": ROW_SCALED_FP8} if self._quantized else {})
+
+
+def _stored_bytes(tensor: StoredTensor) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def _cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        cast = array.astype(dtype)
+    if dtype == np.float16 and np.isinf(cast).any():
+        raise ValueError(f"{name} has values too large for float16; use bfloat16")
+    return cast

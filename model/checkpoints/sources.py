@@ -1,0 +1,126 @@
+"""Matches a declared model's weights to a checkpoint's tensors. All that can be checked without reading is."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import ml_dtypes
+import numpy as np
+from flax import nnx
+
+from meshserve.kernels_pallas.fp8.product import FP8
+from meshserve.model.checkpoints.checkpoint import Checkpoint
+from meshserve.model.checkpoints.readers import Readers
+from meshserve.model.checkpoints.tensors import Box, Piece, StoredTensor, whole
+from meshserve.model.checkpoints.transfer import read_whole
+from meshserve.model.layers.fp8_linear import Fp8Linear
+from meshserve.model.layers.weight import Part, Weight
+from meshserve.model.text.families import Architecture
+from meshserve.sharding.dims import Dim
+
+FLOAT_TYPES = tuple(map(np.dtype, (np.float32, ml_dtypes.bfloat16, np.float16)))
+_POWER_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
+
+
+class StoredPart(NamedTuple):
+    name: str
+    tensor: StoredTensor
+    dims: tuple[Dim, ...]
+
+
+@dataclass(frozen=True)
+class Source:
+    # In the model, with dots.
+    path: str
+    declared: jax.ShapeDtypeStruct
+    parts: list[StoredPart]
+
+    @property
+    def needs_quantizing(self) -> bool:
+        """Then its scale has no source of its own."""
+        return self.declared.dtype == FP8 and self.parts[0].tensor.dtype != FP8
+
+
+def find_sources(model: nnx.Module, architecture: Architecture, checkpoint: Checkpoint) -> list[Source]:
+    sources = []
+    for module_path, module in nnx.iter_modules(model):
+        for attribute in ("weight", "bias"):
+            if isinstance(weight := getattr(module, attribute, None), Weight):
+                path = ".".join(map(str, (*module_path, attribute)))
+                types = (FP8,) if weight.dtype == FP8 and not architecture.quantizes else FLOAT_TYPES
+                parts = [_part(checkpoint, architecture.stored_names(path, part), part, types) for part in weight.parts]
+                sources.append(source := Source(path, weight.get_value(), parts))
+                if weight.dtype == FP8 and not source.needs_quantizing:
+                    assert isinstance(module, Fp8Linear)
+                    sources.append(_scale_source(checkpoint, source, module))
+    # In the order of the files, which is the order that storage reads ahead in.
+    return sorted(sources, key=lambda source: _position(source.parts[0].tensor))
+
+
+def _position(tensor: StoredTensor) -> tuple[Path, int]:
+    return tensor.file, getattr(tensor, "offset", 0)
+
+
+def _part(checkpoint: Checkpoint, names: list[str], part: Part, types: tuple[np.dtype, ...]) -> StoredPart:
+    name = checkpoint.find(*names)
+    tensor = checkpoint.tensors[name]
+    if tensor.dtype not in types:
+        raise ValueError(
+            f"{tensor.file}: {name} is stored as {tensor.dtype}, but config.json calls for "
+            f"{' or '.join(map(str, types))}; use an FP8 or 16-bit release of this model, with its own config.json"
+        )
+    _require_shape(name, tensor, [tuple(dim.stored_size for dim in part.dims)])
+    return StoredPart(name, tensor, part.dims)
+
+
+def _require_shape(name: str, tensor: StoredTensor, shapes: list[tuple[int, ...]]) -> None:
+    if tensor.shape not in shapes:
+        raise ValueError(
+            f"{tensor.file}: {name} has shape {tensor.shape}, but config.json calls for {shapes[0]}; "
+            "fetch the config and the weights from the same release"
+        )
+
+
+def _scale_source(checkpoint: Checkpoint, weight: Source, layer: Fp8Linear) -> Source:
+    parts = []
+    for stored, part in zip(weight.parts, layer.weight_scale.parts, strict=True):
+        name = checkpoint.find(f"{stored.name}_scale", f"{stored.name}_scale_inv")
+        tensor, (rows, columns) = checkpoint.tensors[name], stored.tensor.shape
+        if tensor.dtype not in (*FLOAT_TYPES, _POWER_OF_TWO, np.uint8):
+            raise ValueError(f"{tensor.file}: {name} is stored as {tensor.dtype}, which no scale is; fetch it again")
+        if block := layer.scheme.block:
+            _require_shape(name, tensor, [(-(-rows // block[0]), -(-columns // block[1]))])
+            repeats = tuple(size // placed for size, placed in zip(block, layer.scale_block, strict=True))
+        else:
+            _require_shape(name, tensor, [(rows, 1), (rows,), (), (1,), (1, 1)])
+            repeats = rows // math.prod(tensor.shape), 1
+        shape = tuple(dim.stored_size for dim in part.dims)
+        parts.append(StoredPart(name, _Scales(tensor, shape, repeats), part.dims))
+    return Source(f"{weight.path}_scale", layer.weight_scale.get_value(), parts)
+
+
+@dataclass(frozen=True)
+class _Scales:
+    """Stored scales as a float32 matrix, each repeated to the finer grid that the devices hold."""
+
+    stored: StoredTensor
+    shape: tuple[int, ...]
+    repeats: tuple[int, ...]
+    dtype = np.dtype(np.float32)
+
+    @property
+    def file(self) -> Path:
+        return self.stored.file
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        yield Piece(self.file, whole(self.shape), self._read)
+
+    def _read(self, readers: Readers, out: np.ndarray) -> None:
+        scales = read_whole(self.stored, readers)
+        if scales.dtype == np.uint8:
+            scales = scales.view(_POWER_OF_TWO)
+        rows, columns = (np.arange(size) // repeat for size, repeat in zip(self.shape, self.repeats, strict=True))
+        out[...] = scales.astype(np.float32).reshape(rows[-1] + 1, -1)[np.ix_(rows, columns)]

@@ -1,0 +1,67 @@
+"""Makes a checkpoint's folder appear whole or not at all."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from meshserve.model.checkpoints.manifest import MANIFEST
+
+
+def check_destination(destination: Path, *, overwrite: bool) -> None:
+    if destination.is_mount():
+        raise ValueError(f"{destination} is a mount point, which cannot be replaced; name a new folder inside it")
+    if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
+        return
+    if not (destination / MANIFEST).is_file():
+        raise ValueError(f"{destination} exists and is not a converted checkpoint; name a new folder")
+    if not overwrite:
+        raise ValueError(f"{destination} already holds a checkpoint; name a new folder, or pass --overwrite")
+
+
+@contextlib.contextmanager
+def staged(destination: Path, *, overwrite: bool) -> Iterator[Path]:
+    """Gives an empty folder beside the destination, which takes its place if the block ends well."""
+    workshop = destination.with_name(f".{destination.name}.converting")
+    workshop.mkdir(parents=True, exist_ok=True)
+    new, old = workshop / "new", workshop / "old"
+    with open(workshop / "lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(
+                f"another conversion is writing {destination}; wait for it, or name a new folder"
+            ) from None
+        try:
+            # What a killed run left.
+            _put_back(old, destination)
+            for leftover in (new, old):
+                shutil.rmtree(leftover, ignore_errors=True)
+            check_destination(destination, overwrite=overwrite)
+            new.mkdir()
+            yield new
+            for path in (*new.rglob("*"), new):
+                _flush(path)
+            check_destination(destination, overwrite=overwrite)
+            if destination.exists():
+                destination.rename(old)
+            new.rename(destination)
+            _flush(destination.parent)
+        finally:
+            _put_back(old, destination)
+            shutil.rmtree(workshop, ignore_errors=True)
+
+
+def _put_back(old: Path, destination: Path) -> None:
+    if old.exists() and not destination.exists():
+        old.rename(destination)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

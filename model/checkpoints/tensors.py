@@ -1,0 +1,94 @@
+"""A tensor in storage, whatever the format: something that can be read in pieces."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from meshserve.model.checkpoints.readers import Readers
+
+# A range of indices on each axis.
+Box = tuple[range, ...]
+
+_PIECE_BYTES = 8 << 20
+
+
+class Piece(NamedTuple):
+    file: Path
+    box: Box
+    # Fills a contiguous array that has the box's shape and the tensor's type.
+    read: Callable[[Readers, np.ndarray], None]
+
+
+class StoredTensor(Protocol):
+    @property
+    def file(self) -> Path: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        """They cover the box without overlapping, and reach beyond it only where the format makes them."""
+
+
+@dataclass(frozen=True)
+class RawTensor:
+    """One that lies in a file just as it would in memory."""
+
+    file: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    # In elements. None for row-major order.
+    strides: tuple[int, ...] | None = None
+
+    @property
+    def span_bytes(self) -> int:
+        if self.strides is None or 0 in self.shape:
+            return math.prod(self.shape) * self.dtype.itemsize
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        if self.strides is not None or not box:
+            yield Piece(self.file, whole(self.shape), self._read_strided)
+            return
+        rows, rest = box[0], (*box[1:2], *whole(self.shape[2:]))
+        step = max(1, _PIECE_BYTES // (math.prod(map(len, rest)) * self.dtype.itemsize))
+        for first in range(0, len(rows), step):
+            band = rows[first : first + step], *rest
+            yield Piece(self.file, band, functools.partial(self._read_band, band))
+
+    def _read_band(self, band: Box, readers: Readers, out: np.ndarray) -> None:
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        start = self.offset + band[0].start * row_bytes
+        if out.shape[1:] == self.shape[1:]:
+            readers.fill(self.file, [(start, raw_bytes(out))])
+        else:
+            start += band[1].start * (row_bytes // self.shape[1])
+            readers.fill(self.file, ((start + i * row_bytes, raw_bytes(row)) for i, row in enumerate(out)))
+
+    def _read_strided(self, readers: Readers, out: np.ndarray) -> None:
+        span = np.empty(self.span_bytes, np.uint8)
+        readers.fill(self.file, [(self.offset, span.data)])
+        strides = [stride * self.dtype.itemsize for stride in self.strides or ()]
+        out[...] = np.ndarray(self.shape, self.dtype, span, strides=strides)
+
+
+def whole(shape: tuple[int, ...]) -> Box:
+    return tuple(map(range, shape))
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(map(len, box))
+
+
+def raw_bytes(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data

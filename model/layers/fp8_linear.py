@@ -1,0 +1,64 @@
+"""The linear layer that takes another's place when its weight is FP8."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from meshserve.kernels_pallas.fp8.product import FP8, Activations, Fp8Product
+from meshserve.kernels_pallas.fp8.reference import XlaFp8Product
+from meshserve.model.layers.linear import Linear
+from meshserve.model.layers.weight import Part, Placement
+from meshserve.sharding.dims import Dim
+from meshserve.sharding.mesh import MESH_AXIS, partition
+
+
+@dataclass(frozen=True)
+class Fp8Scheme:
+    # The rows and columns that share a stored scale. None where each row has its own, or all have the same.
+    block: tuple[int, int] | None = None
+    activations: Activations = Activations()  # noqa: RUF009  (frozen)
+
+
+class Fp8Linear(Linear):
+    def __init__(self, plain: Linear, scheme: Fp8Scheme) -> None:
+        self.mesh, self.inputs, self.outputs, self.bias = plain.mesh, plain.inputs, plain.outputs, plain.bias
+        self.scheme = scheme
+        self.product: Fp8Product = XlaFp8Product()
+        self.weight = Placement(self.mesh, FP8).weight(*plain.weight.parts)
+
+        if scheme.block is None:
+            rows, columns = 1, Dim(self.inputs.axis, 1, (range(1),) * len(self.inputs.runs), 1)
+        else:
+            rows = _uncut_size(scheme.block[0], *self.outputs)
+            columns = self.inputs.in_groups_of(_uncut_size(scheme.block[1], self.inputs))
+        parts = (Part((part.dims[0].in_groups_of(rows), columns), part.module) for part in plain.weight.parts)
+        self.weight_scale = Placement(self.mesh, np.dtype("float32")).weight(*parts)
+
+    @property
+    def scale_block(self) -> tuple[int, ...]:
+        """The rows and columns that share a scale on a device. Smaller than the stored block, if the mesh cuts that."""
+        return tuple(size // count for size, count in zip(self.weight.shape, self.weight_scale.shape, strict=True))
+
+    def _multiply(self, x: Float[Array, "tokens in"], dtype: DTypeLike) -> Float[Array, "tokens out"]:
+        in_axis, out_axis = self.inputs.axis, self.outputs[0].axis
+
+        # Each device scales its own share of x, so rounding it to FP8 needs no collective.
+        def on_each_device(x: Array, weight: Array, scale: Array) -> Array:
+            y = self.product(x, weight, scale, self.scheme.activations, dtype)
+            return lax.psum(y, MESH_AXIS[in_axis]) if MESH_AXIS[in_axis] else y
+
+        in_specs = partition(None, in_axis), partition(out_axis, in_axis), partition(out_axis, in_axis)
+        multiply = jax.shard_map(
+            on_each_device, mesh=self.mesh, in_specs=in_specs, out_specs=partition(None, out_axis), check_vma=False
+        )
+        return multiply(x, self.weight[...], self.weight_scale[...])
+
+
+def _uncut_size(block: int, *dims: Dim) -> int:
+    """The largest group of entries that never straddles two blocks or two devices."""
+    return math.gcd(block, *(dim.width for dim in dims), *(run.start for dim in dims for run in dim.runs if run))

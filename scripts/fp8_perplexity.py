@@ -1,0 +1,40 @@
+"""A model's perplexity on a text file, with its own weights and with `quantization="fp8"`.
+
+python scripts/fp8_perplexity.py MODEL TEXT_FILE
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+from meshserve import LLM, SamplingParams
+
+WINDOW = 512
+
+
+def perplexity(model: str, text: str, quantization: str | None) -> tuple[float, int]:
+    with LLM(model, quantization=quantization) as llm:
+        token_ids = llm.get_tokenizer().encode(text, add_special_tokens=False, verbose=False)
+        prompts = [{"prompt_token_ids": token_ids[i : i + WINDOW]} for i in range(0, len(token_ids), WINDOW)]
+        results = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    logprobs = [
+        entry[token].logprob
+        for result in results
+        for token, entry in zip(result.prompt_token_ids, result.prompt_logprobs or (), strict=True)
+        if entry
+    ]
+    return math.exp(-sum(logprobs) / len(logprobs)), len(logprobs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("text_file", type=Path)
+    arguments = parser.parse_args()
+    text = arguments.text_file.read_text(encoding="utf-8-sig")
+    (plain, tokens), (fp8, _) = (perplexity(arguments.model, text, quantization) for quantization in (None, "fp8"))
+    print(f"{tokens:,} tokens in windows of {WINDOW}: {plain:.3f} as stored, {fp8:.3f} in FP8 ({fp8 / plain - 1:+.2%})")
+
+
+if __name__ == "__main__":
+    main()

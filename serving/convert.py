@@ -1,0 +1,60 @@
+"""`meshserve convert`."""
+
+import logging
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from meshserve.model.checkpoints.checkpoint import open_checkpoint
+from meshserve.model.checkpoints.conversion import Conversion
+from meshserve.model.checkpoints.readers import Readers
+from meshserve.model.checkpoints.staging import check_destination, staged
+from meshserve.model.text.families import read_architecture
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.console import transfer_meter
+
+logger = logging.getLogger(__name__)
+
+
+def convert(config: EngineConfig, destination: Path, *, overwrite: bool) -> None:
+    # A server may be using the GPUs.
+    jax.config.update("jax_platforms", "cpu")
+    sys.unraisablehook = _skip_late_writes
+    source, destination = Path(config.model).expanduser().resolve(), destination.resolve()
+    if source.exists() and source.is_relative_to(destination):
+        raise ValueError(f"{destination} holds the source; name a new folder")
+    check_destination(destination, overwrite=overwrite)
+    folder = config.open_folder()
+    architecture = read_architecture(folder, config.quantization)
+
+    with Readers(config.load_timeout, transfer_meter) as readers:
+        dtype = None if config.dtype == "auto" else jnp.dtype(config.dtype)
+        conversion = Conversion(folder, architecture, open_checkpoint(folder, "auto", readers), dtype)
+        with staged(destination, overwrite=overwrite) as workshop:
+            needed, free = conversion.bytes_to_write, shutil.disk_usage(workshop).free
+            if needed > free:
+                raise OSError(f"{destination} needs {needed / 1e9:.3g} GB, and its disk has {free / 1e9:.3g} GB free")
+            try:
+                conversion.write(workshop, readers)
+            except (OSError, ValueError) as error:
+                raise OSError(f"nothing was written to {destination}: {_cause(error)}") from None
+    logger.info(
+        "Wrote %s (%.3g GB). It loads on a mesh of any size, without %s.", destination, needed / 1e9, config.model
+    )
+
+
+def _skip_late_writes(unraisable: "sys.UnraisableHookArgs") -> None:
+    """After one write has failed, TensorStore prints a traceback for each that was still under way."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
+
+
+def _cause(error: Exception) -> str:
+    # TensorStore wraps the system's error in a paragraph about its own files.
+    code = re.search(r"os_error_code='(\d+)'", str(error))
+    return os.strerror(int(code[1])) if code else str(error)

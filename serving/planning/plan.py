@@ -1,0 +1,189 @@
+"""Shares a device's memory among weights, working memory and the KV cache, and refuses what cannot fit."""
+
+import logging
+import math
+from dataclasses import replace
+from functools import cached_property
+
+import jax.numpy as jnp
+import numpy as np
+
+from meshserve.model.checkpoints.folder import StoredConfig
+from meshserve.model.layers.weight import Placement
+from meshserve.model.text.decoder import Decoder
+from meshserve.model.text.families import Architecture
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.planning.devices import GIB, Device
+from meshserve.serving.planning.needs import bytes_per_device, reserved_bytes, working_bytes
+from meshserve.serving.scheduling.scheduler import Capacity
+from meshserve.sharding.mesh import imagined_mesh
+
+logger = logging.getLogger(__name__)
+
+_CPU_CACHE_BYTES = 2 * GIB
+# CUDA and NCCL need the rest of a card.
+_FULLEST = 0.95
+# Beyond this, devices are so many that they are no remedy.
+_MESH_SIZES = (*range(1, 17), 24, 32, 48, 64)
+
+
+def choose_dtype(requested: str, stored: StoredConfig, device: Device) -> np.dtype:
+    if requested != "auto":
+        return jnp.dtype(requested)
+    if device.capability is None:
+        # XLA's 16-bit products are the slower ones on a CPU.
+        return jnp.dtype("float32")
+    saved_as = stored.get("dtype") or stored.get("torch_dtype")
+    return jnp.dtype("bfloat16" if device.capability >= (8, 0) and saved_as != "float16" else "float16")
+
+
+class MemoryPlan:
+    """All sizes are for one device."""
+
+    def __init__(self, architecture: Architecture, model: Decoder, config: EngineConfig, device: Device) -> None:
+        self._architecture, self.model, self._config, self.device = architecture, model, config, device
+        self._wished = _wished_capacity(model, config, device)
+        self.weight_bytes = bytes_per_device(model)
+        self.working_bytes = working_bytes(model, self._wished)
+        self.reserved_bytes = reserved_bytes(model, device)
+        self.page_bytes = bytes_per_device(model.cache_shapes(1, config.block_size))
+        self._variants: dict[object, MemoryPlan] = {}
+
+    @cached_property
+    def usable_bytes(self) -> int | None:
+        if (memory := self.device.memory_bytes) is None:
+            return None
+        if self.device.is_cpu:
+            return memory // self.model.place.mesh.size
+        # As in vLLM, a cache whose size is given is not held to gpu_memory_utilization.
+        share = 1 if self._given_pages is not None else self._config.gpu_memory_utilization
+        return min(int(memory * share), memory if self.device.free_bytes is None else self.device.free_bytes)
+
+    @cached_property
+    def num_pages(self) -> int:
+        if self._given_pages is not None:
+            return self._given_pages
+        if self._spare_pages is None:
+            raise ValueError("JAX's allocator does not report this GPU's memory; set kv_cache_memory_bytes")
+        if self.device.is_cpu:
+            wished = self._wished
+            all_at_full_length = wished.max_sequences * -(-wished.max_model_len // wished.page_size)
+            default = _CPU_CACHE_BYTES // (self.model.place.mesh.size * self.page_bytes)
+            return min(self._spare_pages, default, all_at_full_length)
+        # The page count is part of every program: a small change in free memory should not cause a recompile.
+        return self._spare_pages - self._spare_pages % 64 if self._spare_pages > 64 else self._spare_pages
+
+    @property
+    def capacity(self) -> Capacity:
+        """With the context lowered to what the cache holds."""
+        context = min(self._wished.max_model_len, self.num_pages * self._wished.page_size)
+        return replace(self._wished, num_pages=self.num_pages, max_model_len=context)
+
+    @property
+    def loads(self) -> bool:
+        """Whether the weights, the working memory and the cache all have room."""
+        return self._spare_pages is None or self._spare_pages >= max(self.num_pages, 1)
+
+    @property
+    def holds_context(self) -> bool:
+        return self.loads and self.capacity.max_model_len == self._wished.max_model_len
+
+    @property
+    def fits(self) -> bool:
+        """A context that the user did not ask for may be lowered."""
+        return self.holds_context or (self.loads and self.num_pages > 0 and not self._config.max_model_len)
+
+    def require_fit(self) -> None:
+        if not self.fits:
+            raise ValueError(self.shortfall)
+
+    def settle(self) -> Capacity:
+        self.require_fit()
+        if not self.holds_context:
+            logger.warning("Lowering max_model_len: %s.", self.shortfall)
+        return self.capacity
+
+    @cached_property
+    def shortfall(self) -> str:
+        """What is lacking, in numbers, and the remedies."""
+        if self.loads:
+            tokens, context = self.num_pages * self._wished.page_size, self._wished.max_model_len
+            problem = f"the KV cache holds {tokens:,} tokens, fewer than the context of {context:,}"
+            remedies = ["lower max_model_len"] * bool(tokens and self._config.max_model_len) + self._cache_remedies()
+        else:
+            needs = f"{_gib(self.weight_bytes)} for weights"
+            remedies = self._memory_remedies(whole_context=bool(self._config.max_model_len))
+            if self._given_pages:
+                needs += f", {_gib(self._given_pages * self.page_bytes)} for its cache"
+                remedies = ["ask for a smaller cache"] * bool(self._spare_pages) + remedies
+            needs += f" and {_gib(self.working_bytes + self.reserved_bytes)} to work in"
+            problem = f"the model does not fit: each device needs {needs}, and may use {_gib(self.usable_bytes or 0)}"
+        return f"{problem}; {', or '.join(remedies) or 'use devices with more memory'}"
+
+    def smallest_mesh(self, *, whole_context: bool) -> int | None:
+        """The fewest such devices on which the model loads, or has room for its whole context."""
+        # A larger mesh divides the weights at best evenly. The devices of a CPU mesh share one memory.
+        least = self._with(size=1).weight_bytes / max(self.usable_bytes or math.inf, 1)
+        sizes = [1] if self.device.is_cpu else [size for size in _MESH_SIZES if size >= least]
+        return next((size for size in sizes if self._with(size=size)._works(whole_context)), None)
+
+    def _works(self, whole_context: bool) -> bool:
+        return self.holds_context if whole_context else self.loads and self.num_pages > 0
+
+    def _with(self, size: int | None = None, dtype: str | None = None, *, fp8: bool = False) -> "MemoryPlan":
+        key = size or self.model.place.mesh.size, jnp.dtype(dtype or self.model.place.dtype), fp8
+        if key not in self._variants:
+            architecture = self._architecture.quantized() if fp8 else self._architecture
+            model = architecture.declare(Placement(imagined_mesh(key[0]), key[1]))
+            self._variants[key] = MemoryPlan(architecture, model, self._config, self.device)
+        return self._variants[key]
+
+    @property
+    def _given_pages(self) -> int | None:
+        given_bytes = self._config.kv_cache_memory_bytes
+        return self._config.num_gpu_blocks_override or (given_bytes and given_bytes // self.page_bytes)
+
+    @property
+    def _spare_pages(self) -> int | None:
+        if self.usable_bytes is None:
+            return None
+        spare = self.usable_bytes - self.weight_bytes - self.working_bytes - self.reserved_bytes
+        return max(spare, 0) // self.page_bytes
+
+    def _cache_remedies(self) -> list[str]:
+        if self._config.num_gpu_blocks_override:
+            return ["raise num_gpu_blocks_override"]
+        if self._config.kv_cache_memory_bytes:
+            return ["raise kv_cache_memory_bytes"]
+        if self.device.is_cpu and self.num_pages != self._spare_pages:
+            return ["set kv_cache_memory_bytes above its default of 2 GiB"]
+        return self._memory_remedies(whole_context=True)
+
+    def _memory_remedies(self, *, whole_context: bool) -> list[str]:
+        """Only those that would be enough."""
+        fuller = replace(self._config, gpu_memory_utilization=_FULLEST)
+        # This process's allocator has already taken its share.
+        idle = MemoryPlan(self._architecture, self.model, fuller, replace(self.device, free_bytes=None))
+        remedy = f"raise gpu_memory_utilization to {_FULLEST}"
+        plans = {remedy if self.device.free_bytes is None else f"{remedy} in a fresh process": idle}
+        if not self._architecture.quantization:
+            plans["set quantization to fp8"] = self._with(fp8=True)
+        if self.model.place.dtype.itemsize > 2:
+            plans["set dtype to bfloat16"] = self._with(dtype="bfloat16")
+        if size := self.smallest_mesh(whole_context=whole_context):
+            plans[f"set tensor_parallel_size to {size}"] = self._with(size=size)
+        return [remedy for remedy, plan in reversed(plans.items()) if plan._works(whole_context)]
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:.1f} GiB"
+
+
+def _wished_capacity(model: Decoder, config: EngineConfig, device: Device) -> Capacity:
+    max_sequences = config.max_num_seqs or (64 if device.is_cpu else 256)
+    max_step_tokens = config.max_num_batched_tokens or max(512 if device.is_cpu else 2048, max_sequences)
+    longest = model.config.rope.max_positions
+    max_model_len = config.max_model_len or longest
+    if max_model_len > longest:
+        raise ValueError(f"max_model_len is {max_model_len:,}, but the model's context is {longest:,} tokens")
+    return Capacity(0, config.block_size, max_model_len, min(max_sequences, max_step_tokens), max_step_tokens)

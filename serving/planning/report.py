@@ -1,0 +1,133 @@
+"""`meshserve plan`."""
+
+import os
+from dataclasses import dataclass, replace
+
+from meshserve.model.layers.weight import Placement
+from meshserve.model.text.families import read_architecture
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.execution.hardware import read_bandwidth
+from meshserve.serving.execution.runtime import configure_jax
+from meshserve.serving.planning.devices import CARDS, GIB, Device
+from meshserve.serving.planning.needs import bytes_per_device
+from meshserve.serving.planning.plan import MemoryPlan, choose_dtype
+from meshserve.serving.planning.present import describe
+from meshserve.sharding.mesh import build_mesh, imagined_mesh
+
+# Tokens in a typical request, for the figures on concurrency.
+_TYPICAL_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    """Its fields are the keys of `--json`. Sizes are for one device."""
+
+    model: str
+    device: str
+    tensor_parallel_size: int
+    dtype: str
+    quantization: str | None
+    fits: bool
+    # Why it does not, or why the context is lowered.
+    shortfall: str | None
+    usable_bytes: int | None
+    weight_bytes: int
+    kv_cache_bytes: int
+    working_bytes: int
+    reserved_bytes: int
+    kv_cache_tokens: int
+    max_model_len: int
+    longest_context: int
+    concurrency_at_max_model_len: int
+    typical_length: int
+    concurrency_at_typical_length: int
+    bandwidth_bytes_per_second: float
+    tokens_per_second_one_stream: float
+    tokens_per_second_at_typical_length: float
+    smallest_mesh: int | None
+    smallest_mesh_for_full_context: int | None
+
+    def __str__(self) -> str:
+        stored = f"{self.dtype} with FP8 weights ({self.quantization})" if self.quantization else self.dtype
+        sizes = {
+            "Weights": self.weight_bytes,
+            "KV cache": self.kv_cache_bytes,
+            "Working memory": self.working_bytes,
+            "Reserve": self.reserved_bytes,
+            "Usable": self.usable_bytes or 0,
+        }
+        lines = [f"{self.model} on {self.tensor_parallel_size} x {self.device}, in {stored}", "", "On each device:"]
+        lines += [f"  {name:16}{size / GIB:7.2f} GiB" for name, size in sizes.items()]
+        lines.append("")
+        if self.fits:
+            typical = f"of {self.typical_length:,} tokens"
+            lines += [
+                f"Longest context:  {self.longest_context:,} tokens, of {self.kv_cache_tokens:,} in the cache",
+                f"Concurrency:      {self.concurrency_at_max_model_len:,} of {self.max_model_len:,} tokens, "
+                f"or {self.concurrency_at_typical_length:,} {typical}",
+                f"Tokens a second:  at most {self.tokens_per_second_one_stream:,.0f} for one stream, and "
+                f"{self.tokens_per_second_at_typical_length:,.0f} for {self.concurrency_at_typical_length:,} {typical} "
+                f"(at {self.bandwidth_bytes_per_second / 1e9:,.0f} GB/s)",
+            ]
+        lines.append(
+            f"Smallest mesh:    {self.smallest_mesh or 'none'} to load, "
+            f"{self.smallest_mesh_for_full_context or 'none'} for the full context"
+        )
+        if self.shortfall:
+            lines += ["", f"{'The context is lowered' if self.fits else 'It would be refused'}: {self.shortfall}."]
+        return "\n".join(lines)
+
+
+def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
+    folder = config.open_folder()
+    architecture = read_architecture(folder, config.quantization)
+    device, size = CARDS[card] if card else _this_machine(config), config.tensor_parallel_size
+    model = architecture.declare(Placement(imagined_mesh(size), choose_dtype(config.dtype, folder.config, device)))
+    plan = MemoryPlan(architecture, model, config, device)
+    capacity = plan.capacity
+    cache_tokens = capacity.num_pages * capacity.page_size
+
+    def concurrency(length: int) -> int:
+        return min(capacity.num_pages // -(-length // capacity.page_size), capacity.max_sequences) if plan.fits else 0
+
+    # A step reads every weight but the token table, and each running context.
+    weights_read = plan.weight_bytes - (0 if model.lm_head is None else bytes_per_device(model.embed_tokens))
+    typical_length = min(_TYPICAL_LENGTH, capacity.max_model_len)
+    streams = concurrency(typical_length)
+    cache_read = streams * typical_length * plan.page_bytes / capacity.page_size
+    assert device.bytes_per_second
+    return PlanReport(
+        model=config.model,
+        device=device.name,
+        tensor_parallel_size=size,
+        dtype=model.place.dtype.name,
+        quantization="fp8" if architecture.quantizes else getattr(architecture.quantization, "method", None),
+        fits=plan.fits,
+        shortfall=None if plan.holds_context else plan.shortfall,
+        usable_bytes=plan.usable_bytes,
+        weight_bytes=plan.weight_bytes,
+        kv_cache_bytes=capacity.num_pages * plan.page_bytes,
+        working_bytes=plan.working_bytes,
+        reserved_bytes=plan.reserved_bytes,
+        kv_cache_tokens=cache_tokens,
+        max_model_len=capacity.max_model_len,
+        longest_context=min(cache_tokens, architecture.config.rope.max_positions),
+        concurrency_at_max_model_len=concurrency(capacity.max_model_len),
+        typical_length=typical_length,
+        concurrency_at_typical_length=streams,
+        bandwidth_bytes_per_second=device.bytes_per_second,
+        tokens_per_second_one_stream=device.bytes_per_second / weights_read if plan.fits else 0,
+        tokens_per_second_at_typical_length=streams * device.bytes_per_second / (weights_read + cache_read),
+        smallest_mesh=plan.smallest_mesh(whole_context=False),
+        smallest_mesh_for_full_context=plan.smallest_mesh(whole_context=True),
+    )
+
+
+def _this_machine(config: EngineConfig) -> Device:
+    # A server may be using the GPUs.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    configure_jax(config.tensor_parallel_size, config.gpu_memory_utilization)
+    device = describe(build_mesh(config.tensor_parallel_size).local_devices)
+    # The devices of a CPU mesh share one processor.
+    sharers = config.tensor_parallel_size if device.is_cpu else 1
+    return replace(device, bytes_per_second=device.bytes_per_second or read_bandwidth() / sharers)

@@ -1,0 +1,132 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from safetensors.numpy import save_file
+
+from meshserve import LLM, SamplingParams
+from meshserve.kernels_pallas.fp8.cpu import CpuFp8Product
+from meshserve.kernels_pallas.fp8.product import FP8, Activations
+from meshserve.model.checkpoints.quantization import read_quantization
+from meshserve.model.layers.fp8_linear import Fp8Linear
+from tests.fp8_models import LAYOUTS, RUN_WHOLE, fp8_tensors
+from tests.loading import load
+from tests.references.compare import assert_matches, largest_logprob_error, reference_cases, run_cases
+from tests.tiny_models import CONFIGS, random_tensors
+
+
+def restored_weights(model):
+    """Each FP8 layer's real weights, put back together from the devices, by their stored names."""
+    weights = {}
+    for path, layer in nnx.iter_modules(model):
+        if isinstance(layer, Fp8Linear):
+            scale = np.kron(np.asarray(layer.weight_scale[...]), np.ones(layer.scale_block, np.float32))
+            by_shard = np.split(np.asarray(layer.weight[...]).astype(np.float32) * scale, len(layer.outputs[0].runs))
+            first_row = 0
+            for (rows, columns), module in layer.weight.parts:
+                weight = np.full((rows.stored_size, columns.stored_size), np.nan, np.float32)
+                for row_run, band in zip(rows.runs, by_shard, strict=True):
+                    for column_run, block in zip(columns.runs, np.split(band, len(columns.runs), 1), strict=True):
+                        weight[np.ix_(row_run, column_run)] = block[first_row:][: len(row_run), : len(column_run)]
+                weights[".".join(map(str, ("model", *path[:-1], module or path[-1], "weight")))] = weight
+                first_row += rows.width
+    return weights
+
+
+@pytest.mark.parametrize("devices", [1, 2, 4])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout_stays_in_8_bits_and_restores_exactly(tiny_model, name, devices):
+    stored, expected = fp8_tensors(name)
+    weights = restored_weights(load(tiny_model(name), devices))
+    assert weights.keys() == {key for key in stored if stored[key].dtype == FP8}
+    for key, weight in weights.items():
+        np.testing.assert_array_equal(weight, expected[key])
+
+
+@pytest.mark.parametrize(("name", "devices"), list(zip(RUN_WHOLE, (2, 1, 4), strict=True)))
+def test_results_equal_transformers_on_the_dequantized_weights(open_llm, name, devices):
+    with open_llm(name, tensor_parallel_size=devices, max_num_seqs=1) as llm:
+        cases = reference_cases(name)
+        assert_matches(run_cases(llm, cases), cases)
+
+
+def test_quantizing_at_load_is_the_same_on_any_mesh_and_within_rounding(tiny_model):
+    alone, split = (restored_weights(load(tiny_model("llama3"), devices, quantization="fp8")) for devices in (1, 4))
+    matrices = {key: value for key, value in random_tensors(CONFIGS["llama3"]).items() if "_proj" in key}
+    assert alone.keys() == matrices.keys()
+    for key, original in matrices.items():
+        np.testing.assert_array_equal(alone[key], split[key])
+        np.testing.assert_allclose(alone[key], original.astype(np.float32), rtol=1 / 16, atol=1e-5)
+
+
+def test_a_model_quantized_at_load_answers_nearly_as_before(open_llm):
+    with open_llm(quantization="fp8", max_num_seqs=1) as llm:
+        cases = reference_cases("llama3")[1:2]
+        assert 1e-3 < largest_logprob_error(run_cases(llm, cases)[0], cases[0]) < 0.5
+
+
+def test_dummy_weights_follow_the_config(open_llm):
+    with open_llm("fbgemm", load_format="dummy", tensor_parallel_size=2, max_num_seqs=1) as llm:
+        (result,) = llm.generate("hello", SamplingParams(max_tokens=2, logprobs=0))
+        assert np.isfinite(result.outputs[0].cumulative_logprob)
+        assert sum(weight.dtype == FP8 for weight in llm._engine.runner._weights) == 2
+
+
+def test_a_cpu_widens_every_finite_code_exactly():
+    codes = np.arange(256, dtype=np.uint8).view(FP8)
+    weight = codes[np.isfinite(codes.astype(np.float32))][:, None]
+    one = np.ones((1, 1), np.float32)
+    got = CpuFp8Product()(one, weight, one, Activations(), np.float32)
+    np.testing.assert_array_equal(got[0], weight[:, 0].astype(np.float32))
+
+
+def test_a_cpu_holds_one_widened_weight_at_a_time():
+    def step(x, weights):
+        for weight in weights:
+            x = CpuFp8Product()(x, weight, np.ones((512, 1), np.float32), Activations(), np.float32)
+        return x
+
+    shapes = jax.ShapeDtypeStruct((1, 512), np.float32), [jax.ShapeDtypeStruct((512, 512), FP8)] * 8
+    assert jax.jit(step).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 2 * 512 * 512 * 4
+
+
+def test_what_a_checkpoint_says_of_activations_is_kept():
+    assert read_quantization(LAYOUTS["fbgemm"].config).scheme_for("any").activations == Activations(cap=1200)
+    weights_only = json.loads(json.dumps(LAYOUTS["compressed_by_channel"].config))
+    weights_only["config_groups"]["group_0"]["input_activations"] = None
+    assert read_quantization(weights_only).scheme_for("any").activations == Activations(rounded=False)
+
+
+def test_a_skipped_layer_does_not_skip_those_that_start_alike():
+    quantization = read_quantization({"quant_method": "fp8", "ignored_layers": ["model.layers.1"]})
+    assert [bool(quantization.expected_for(f"model.layers.{n}.mlp.up_proj")) for n in (1, 12)] == [False, True]
+
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({UP + "_scale": None}, f"has no tensor {UP}_scale"),
+        ({UP + "_scale": np.ones((7, 1), np.float32)}, r"has shape \(7, 1\), but config.json calls for \(101, 1\)"),
+        ({UP: np.ones((101, 72), np.float32)}, "run as one product, but are not quantized alike"),
+        ({"model.embed_tokens.weight": np.ones((301, 72), FP8)}, "embed_tokens.weight is stored as float8_e4m3fn"),
+    ],
+)
+def test_a_faulty_tensor_is_named(tiny_model, tmp_path, changes, message):
+    folder = shutil.copytree(tiny_model("fbgemm"), tmp_path / "model")
+    tensors = fp8_tensors("fbgemm")[0] | changes
+    save_file({key: value for key, value in tensors.items() if value is not None}, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=message):
+        LLM(folder)
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_fp8_tensors_without_their_config_are_refused(folder, quantization):
+    save_file(fp8_tensors("fbgemm")[0], folder / "model.safetensors")
+    with pytest.raises(ValueError, match=r"is stored as float8_e4m3fn, but config\.json calls for float32"):
+        LLM(folder, quantization=quantization)

@@ -1,0 +1,130 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+from meshserve import LLM
+from meshserve.model.checkpoints import loading
+from meshserve.model.checkpoints.checkpoint import open_checkpoint
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.checkpoints.readers import Readers
+from tests.loading import assert_same_bits, load
+from tests.servers import ROOT
+from tests.slow_storage import stalled, throttled
+from tests.tiny_models import CONFIGS, random_tensors
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    counts, read = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(count := read(*arguments)) or count)
+    return counts
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_every_byte_is_read_once(tiny_model, bytes_read, devices):
+    load(tiny_model("llama2"), devices)
+    assert sum(bytes_read) == sum(tensor.nbytes for tensor in random_tensors(CONFIGS["llama2"]).values())
+
+
+def read_as_one_of_two_processes(folder, address, rank):
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(
+        address, 2, int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    with mock.patch.object(Readers, "advance", autospec=True, side_effect=Readers.advance) as advance:
+        model = load(folder, 4)
+    shards = model.layers[0].mlp.down_proj.weight[...].addressable_shards
+    expected = random_tensors(CONFIGS["llama2"])["model.layers.0.mlp.down_proj.weight"]
+    assert all((np.asarray(shard.data) == expected[shard.index]).all() for shard in shards)
+    print(sum(call.args[1] for call in advance.call_args_list))
+
+
+def test_each_process_reads_only_its_own_shards(tiny_model, free_port):
+    script = f"import runpy, sys; runpy.run_path({__file__!r})['read_as_one_of_two_processes'](*sys.argv[1:])"
+    command = [sys.executable, "-c", script, tiny_model("llama2"), f"127.0.0.1:{free_port}"]
+    ranks = [subprocess.Popen([*command, rank], cwd=ROOT, stdout=subprocess.PIPE, text=True) for rank in "01"]
+    try:
+        counts = [int(rank.communicate(timeout=120)[0].split()[-1]) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    tensors = random_tensors(CONFIGS["llama2"])
+    norms = sum(tensor.nbytes for tensor in tensors.values() if tensor.ndim == 1)
+    assert sum(counts) == sum(tensor.nbytes for tensor in tensors.values()) + norms
+    assert max(counts) < 0.55 * sum(counts)
+
+
+def test_no_more_than_the_cap_waits_in_host_memory(tiny_model, monkeypatch):
+    held, peaks, allocate = weakref.WeakValueDictionary(), [], loading._aligned_zeros
+
+    def recorded(*arguments):
+        held[len(peaks)] = block = allocate(*arguments)
+        peaks.append(sum(array.nbytes for array in held.values()))
+        return block
+
+    expected, put = load(tiny_model("llama2"), 2), jax.device_put
+    monkeypatch.setattr(loading, "_aligned_zeros", recorded)
+    # As a GPU does, and a CPU need not.
+    monkeypatch.setattr(jax, "device_put", lambda block, device: put(block.copy(), device))
+    assert_same_bits(load(tiny_model("llama2"), 2, host_bytes=120_000), expected)
+    assert 80_000 < max(peaks) <= 120_000
+
+
+def test_a_stalled_file_is_named(tiny_model, monkeypatch):
+    file, recovered = tiny_model("llama2") / "model-00002-of-00002.safetensors", threading.Event()
+    monkeypatch.setattr(os, "preadv", stalled(file, recovered))
+    with pytest.raises(TimeoutError, match=re.escape(f"{file}: no data for 1 s; check the storage")):
+        LLM(tiny_model("llama2"), load_timeout=1)
+    recovered.set()
+
+
+def test_a_stalled_header_or_config_is_named(tiny_model, monkeypatch):
+    folder, recovered = ModelFolder(str(tiny_model("llama3"))), threading.Event()
+    monkeypatch.setattr("builtins.open", lambda *_: recovered.wait())
+    with Readers(0.3) as readers, pytest.raises(TimeoutError, match=r"model\.safetensors: no data"):
+        open_checkpoint(folder, "auto", readers)
+    monkeypatch.undo()
+    monkeypatch.setattr(Path, "read_bytes", lambda _: recovered.wait())
+    with pytest.raises(TimeoutError, match=r"config\.json: no data"):
+        LLM(tiny_model("llama3"), load_timeout=0.3)
+    recovered.set()
+
+
+def test_slow_storage_is_no_stall(tiny_model, monkeypatch):
+    monkeypatch.setattr(os, "preadv", throttled(80_000))
+    with LLM(tiny_model("llama3"), load_timeout=1) as llm:
+        assert llm._engine.info.num_pages
+
+
+def loading_at(rate, *arguments):
+    command = [sys.executable, "-m", "tests.slow_storage", str(rate), *map(str, arguments)]
+    return subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True)
+
+
+def test_a_log_shows_progress_and_warns_of_slow_storage(tiny_model):
+    with loading_at(3000, "generate", tiny_model("llama3"), "hello") as process:
+        lines = []
+        while not lines or "is slow" not in lines[-1]:
+            lines.append(process.stderr.readline())
+            assert lines[-1]
+        lines.append(process.stderr.readline())
+        process.kill()
+    assert re.search(r"^Loading weights: \d+%, [\d.]+k of 187k, [\d.]+kB/s, \d\d:\d\d left$", "".join(lines), re.M)
+    assert re.search(r"at 0\.00\d+ MB/s, the remaining 1\d\dkB will take about \d+ s", "".join(lines))
+
+
+def test_ctrl_c_ends_a_stalled_load(tiny_model):
+    with loading_at(0, "generate", tiny_model("llama3"), "hello") as process:
+        assert any("Loading weights" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130

@@ -1,0 +1,40 @@
+"""Storage that is throttled or stalls, at the system call that reads weights.
+
+As a program, it is `meshserve` on such storage: python -m tests.slow_storage BYTES_A_SECOND ARGUMENTS...
+"""
+
+import os
+import sys
+import threading
+import time
+
+_read = os.preadv
+
+
+def throttled(bytes_per_second):
+    link = threading.Lock()
+
+    def preadv(descriptor, buffers, offset):
+        with link:
+            count = _read(descriptor, [buffers[0][:1024]], offset)
+            time.sleep(count / bytes_per_second)
+        return count
+
+    return preadv
+
+
+def stalled(file, until):
+    def preadv(descriptor, buffers, offset):
+        if file is None or os.path.samestat(os.fstat(descriptor), file.stat()):
+            until.wait()
+        return _read(descriptor, buffers, offset)
+
+    return preadv
+
+
+if __name__ == "__main__":
+    from meshserve.serving.cli import main
+
+    rate = float(sys.argv.pop(1))
+    os.preadv = throttled(rate) if rate else stalled(None, threading.Event())
+    main()
