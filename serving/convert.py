@@ -1,5 +1,6 @@
 """`meshserve convert`."""
 
+import ctypes
 import logging
 import os
 import re
@@ -20,11 +21,11 @@ from meshserve.serving.console import transfer_meter
 
 logger = logging.getLogger(__name__)
 
+_M_MMAP_THRESHOLD = -3
+
 
 def convert(config: EngineConfig, destination: Path, *, overwrite: bool) -> None:
-    # A server may be using the GPUs.
-    jax.config.update("jax_platforms", "cpu")
-    sys.unraisablehook = _skip_late_writes
+    _configure_process()
     source, destination = Path(config.model).expanduser().resolve(), destination.resolve()
     if source.exists() and source.is_relative_to(destination):
         raise ValueError(f"{destination} holds the source; name a new folder")
@@ -46,6 +47,15 @@ def convert(config: EngineConfig, destination: Path, *, overwrite: bool) -> None
     logger.info(
         "Wrote %s (%.3g GB). It loads on a mesh of any size, without %s.", destination, needed / 1e9, config.model
     )
+
+
+def _configure_process() -> None:
+    # A server may be using the GPUs.
+    jax.config.update("jax_platforms", "cpu")
+    sys.unraisablehook = _skip_late_writes
+    # Or glibc would keep the freed chunks of each of TensorStore's threads, and memory would creep up with the model.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def _skip_late_writes(unraisable: "sys.UnraisableHookArgs") -> None:

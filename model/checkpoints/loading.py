@@ -63,7 +63,9 @@ class _Load:
         )
 
     def start(self, readers: Readers) -> None:
-        self._blocks = {shard: _aligned_zeros(self._block_shape, self._dtype) for shard in self._devices}
+        self._blocks = dict(
+            zip(self._devices, _aligned_zeros(len(self._devices), self._block_shape, self._dtype), strict=True)
+        )
         self._copies, first_row = [], 0
         for part in self._source.parts:
             targets = [
@@ -99,7 +101,10 @@ def _quantize(weight: jax.Array, placed: jax.NamedSharding, column_shards: int) 
     return jax.lax.with_sharding_constraint((rounded, jnp.tile(scale, (1, column_shards))), placed)
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _aligned_zeros(count: int, shape: tuple[int, ...], dtype: np.dtype) -> list[np.ndarray]:
+    """Cut from one allocation, so that more of it gets huge pages."""
     size = math.prod(shape) * dtype.itemsize
-    spare = np.zeros(size + _ALIGNMENT, np.uint8)
-    return spare[-spare.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+    stride = size + -size % _ALIGNMENT
+    memory = np.zeros(count * stride + _ALIGNMENT, np.uint8)
+    aligned = memory[-memory.ctypes.data % _ALIGNMENT :]
+    return [aligned[i * stride :][:size].view(dtype).reshape(shape) for i in range(count)]

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -49,6 +50,10 @@ def staged(destination: Path, *, overwrite: bool) -> Iterator[Path]:
                 destination.rename(old)
             new.rename(destination)
             _flush(destination.parent)
+        except BaseException:
+            # Writes that are still under way would make their folders again.
+            time.sleep(0.5)
+            raise
         finally:
             _put_back(old, destination)
             shutil.rmtree(workshop, ignore_errors=True)

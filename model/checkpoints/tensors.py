@@ -14,7 +14,8 @@ from meshserve.model.checkpoints.readers import Readers
 # A range of indices on each axis.
 Box = tuple[range, ...]
 
-_PIECE_BYTES = 8 << 20
+# What one thread reads at a stretch.
+BAND_BYTES = 16 << 20
 
 
 class Piece(NamedTuple):
@@ -61,7 +62,7 @@ class RawTensor:
             yield Piece(self.file, whole(self.shape), self._read_strided)
             return
         rows, rest = box[0], (*box[1:2], *whole(self.shape[2:]))
-        step = max(1, _PIECE_BYTES // (math.prod(map(len, rest)) * self.dtype.itemsize))
+        step = max(1, BAND_BYTES // (math.prod(map(len, rest)) * self.dtype.itemsize))
         for first in range(0, len(rows), step):
             band = rows[first : first + step], *rest
             yield Piece(self.file, band, functools.partial(self._read_band, band))

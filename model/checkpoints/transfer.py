@@ -1,14 +1,19 @@
 """Copies regions of a stored tensor into host arrays, reading each byte once however many of them want it."""
 
 import functools
+import itertools
 import math
+import threading
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshserve.model.checkpoints.readers import Readers
-from meshserve.model.checkpoints.tensors import Box, Piece, StoredTensor, shape_of, whole
+from meshserve.model.checkpoints.tensors import BAND_BYTES, Box, Piece, StoredTensor, shape_of, whole
+
+_THREAD = threading.local()
 
 
 class Target(NamedTuple):
@@ -29,21 +34,28 @@ def bytes_to_read(tensor: StoredTensor, boxes: list[Box]) -> int:
 
 
 def start_copy(tensor: StoredTensor, targets: list[Target], readers: Readers) -> list[Future[None]]:
-    return [
-        readers.submit(piece.file, functools.partial(_copy, piece, tensor.dtype, targets, readers))
-        for piece in pieces_for(tensor, [target.box for target in targets])
-    ]
+    def copy_band(pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            _copy(piece, tensor.dtype, targets, readers, _scratch)
+
+    # Neighbouring pieces share pages of memory, which several threads would each fault in.
+    row_bytes = math.prod(tensor.shape[1:]) * tensor.dtype.itemsize
+    pieces = pieces_for(tensor, [target.box for target in targets])
+    bands = itertools.groupby(pieces, lambda piece: piece.box and piece.box[0].start * row_bytes // BAND_BYTES)
+    return [readers.submit(tensor.file, functools.partial(copy_band, list(band))) for _, band in bands]
 
 
 def read_whole(tensor: StoredTensor, readers: Readers) -> np.ndarray:
     """On the caller's own thread."""
     target = Target(whole(tensor.shape), np.empty(tensor.shape, tensor.dtype))
     for piece in tensor.pieces(target.box):
-        _copy(piece, tensor.dtype, [target], readers)
+        _copy(piece, tensor.dtype, [target], readers, np.empty)
     return target.array
 
 
-def _copy(piece: Piece, dtype: np.dtype, targets: list[Target], readers: Readers) -> None:
+def _copy(
+    piece: Piece, dtype: np.dtype, targets: list[Target], readers: Readers, spare: Callable[..., np.ndarray]
+) -> None:
     shared = [(box, target) for target in targets if all(box := _overlap(piece.box, target.box))]
     views = [(box, target.array[_within(box, target.box)]) for box, target in shared]
     for box, view in views:
@@ -51,11 +63,19 @@ def _copy(piece: Piece, dtype: np.dtype, targets: list[Target], readers: Readers
             landed = view
             break
     else:
-        landed = np.empty(shape_of(piece.box), dtype)
+        landed = spare(shape_of(piece.box), dtype)
     piece.read(readers, landed)
     for box, view in views:
         if view is not landed:
             _assign(view, landed[_within(box, piece.box)])
+
+
+def _scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Each thread reuses its own: fresh memory costs more to fault in than to fill."""
+    size = math.prod(shape) * dtype.itemsize
+    if len(getattr(_THREAD, "scratch", ())) < size:
+        _THREAD.scratch = np.empty(size, np.uint8)
+    return _THREAD.scratch[:size].view(dtype).reshape(shape)
 
 
 def _assign(target: np.ndarray, source: np.ndarray) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from meshserve.kernels_pallas.fp8.product import FP8
 from meshserve.serving.bench.work import Load, least_work
 from meshserve.serving.execution.hardware import arithmetic_rate, read_bandwidth
 from meshserve.serving.llm import LLM
@@ -71,6 +72,7 @@ def benchmark(engine_arguments: Mapping[str, Any], loads: Mapping[str, Load], tr
     rng = np.random.default_rng(0)
     with LLM(**engine_arguments) as llm:
         info, config = llm._engine.info, llm._engine.runner.model_config
+        fp8_weights = sum(weight.size for weight in llm._engine.runner._weights if weight.dtype == FP8)
         if (longest := max(load.input_len + load.output_len for load in loads.values())) > info.max_model_len:
             raise ValueError(
                 f"input and output add up to {longest:,} tokens, over max_model_len of {info.max_model_len:,}"
@@ -87,7 +89,7 @@ def benchmark(engine_arguments: Mapping[str, Any], loads: Mapping[str, Load], tr
     results = []
     for name, load in loads.items():
         trial = medians[name]
-        work = least_work(config, jnp.dtype(info.dtype).itemsize, load, trial.steps)
+        work = least_work(config, jnp.dtype(info.dtype).itemsize, load, trial.steps, fp8_weights)
         results.append(
             Result(
                 name,
