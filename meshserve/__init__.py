@@ -8,22 +8,35 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from meshserve.serving.api.client import Client
+    from meshserve.serving.constraints.params import GuidedDecodingParams, StructuredOutputsParams
     from meshserve.serving.llm import LLM
     from meshserve.serving.messages import EngineError
     from meshserve.serving.outputs.types import CompletionOutput, Logprob, RequestOutput
     from meshserve.serving.sampling_params import SamplingParams
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "Client", "CompletionOutput", "EngineError", "Logprob", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "Client",
+    "CompletionOutput",
+    "EngineError",
+    "GuidedDecodingParams",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
 
 _MODULES = {
     "LLM": "llm",
     "Client": "api.client",
     "CompletionOutput": "outputs.types",
     "EngineError": "messages",
+    "GuidedDecodingParams": "constraints.params",
     "Logprob": "outputs.types",
     "RequestOutput": "outputs.types",
     "SamplingParams": "sampling_params",
+    "StructuredOutputsParams": "constraints.params",
 }
 
 

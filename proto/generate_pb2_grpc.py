@@ -29,7 +29,8 @@ class GenerateServiceStub:
     """Text generation from one model.
 
     A bad request fails with INVALID_ARGUMENT and disturbs no other. While the model loads, or after the engine has
-    failed, calls fail with UNAVAILABLE. Cancelling a call, or passing its deadline, frees what it held.
+    failed, calls fail with UNAVAILABLE, and while the queue is full with RESOURCE_EXHAUSTED. A server with an API key
+    wants it as the metadata "authorization: Bearer KEY". Cancelling a call, or passing its deadline, frees what it held.
     """
 
     def __init__(self, channel):
@@ -64,7 +65,8 @@ class GenerateServiceServicer:
     """Text generation from one model.
 
     A bad request fails with INVALID_ARGUMENT and disturbs no other. While the model loads, or after the engine has
-    failed, calls fail with UNAVAILABLE. Cancelling a call, or passing its deadline, frees what it held.
+    failed, calls fail with UNAVAILABLE, and while the queue is full with RESOURCE_EXHAUSTED. A server with an API key
+    wants it as the metadata "authorization: Bearer KEY". Cancelling a call, or passing its deadline, frees what it held.
     """
 
     def Generate(self, request, context):
@@ -130,7 +132,8 @@ class GenerateService:
     """Text generation from one model.
 
     A bad request fails with INVALID_ARGUMENT and disturbs no other. While the model loads, or after the engine has
-    failed, calls fail with UNAVAILABLE. Cancelling a call, or passing its deadline, frees what it held.
+    failed, calls fail with UNAVAILABLE, and while the queue is full with RESOURCE_EXHAUSTED. A server with an API key
+    wants it as the metadata "authorization: Bearer KEY". Cancelling a call, or passing its deadline, frees what it held.
     """
 
     @staticmethod

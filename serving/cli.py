@@ -6,30 +6,29 @@ import json
 import os
 import signal
 import sys
-import typing
 from pathlib import Path
 from typing import Any
 
 import meshserve
 from meshserve.serving import checks
+from meshserve.serving.api.config import ServerConfig
+from meshserve.serving.bench.load import ServingLoad
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.console import show_logs
+from meshserve.serving.flags import add_options, add_vllm_flags, apply_vllm_flags, fields_of, flag, normalized
 from meshserve.serving.messages import EngineError
 from meshserve.serving.planning.devices import CARDS
 from meshserve.serving.sampling_params import SamplingParams
 
 # Prompts, tokens in, tokens out.
 _BENCH_LOADS = {"throughput": (32, 128, 64), "latency": (1, 32, 64)}
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
 _MODEL_HELP = "a hub name, or a folder with config.json and weights"
 
 
 def main() -> None:
-    arguments, unknown = _parser().parse_known_args()
-    if unknown:
-        arguments.command.error(f"unrecognized arguments: {' '.join(unknown)}")
     show_logs()
     try:
+        arguments = _parse(normalized(sys.argv[1:]))
         arguments.run(arguments)
     except (KeyboardInterrupt, BrokenPipeError) as error:
         # An orderly exit would wait for a compile in progress, and there is nothing to save.
@@ -38,12 +37,23 @@ def main() -> None:
         sys.exit(f"meshserve: error: {error}")
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    if words[:2] == ["bench", "serve"]:
+        words = ["bench serve", *words[2:]]
+    arguments, unknown = _parser().parse_known_args(words)
+    if unknown:
+        # The value of a misspelt flag could be a key.
+        named = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+        arguments.command.error(f"unrecognized arguments: {' '.join(named or unknown)}")
+    return arguments
+
+
 def _generate(arguments: argparse.Namespace) -> None:
-    params = SamplingParams(**_fields_of(SamplingParams, arguments))
+    params = SamplingParams(**fields_of(SamplingParams, arguments))
     prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
-    llm = meshserve.LLM(**_fields_of(EngineConfig, arguments))
+    llm = meshserve.LLM(**fields_of(EngineConfig, arguments))
     as_chat = not arguments.raw and llm.get_tokenizer().chat_template
     for result in llm.stream([{"role": "user", "content": prompt}] if as_chat else prompt, params):
         print(result.outputs[0].text, end="", flush=True)
@@ -51,10 +61,29 @@ def _generate(arguments: argparse.Namespace) -> None:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
+    apply_vllm_flags(arguments)
+    arguments.model = arguments.model or arguments.model_flag
+    if not arguments.model:
+        arguments.command.error("name the model, before any flag that takes several values, or with --model")
+    configs = EngineConfig(**fields_of(EngineConfig, arguments)), ServerConfig(**fields_of(ServerConfig, arguments))
+
     from meshserve.serving.api.server import serve
 
-    port = checks.integer("--grpc-port", arguments.grpc_port, 0, 65535)
-    serve(EngineConfig(**_fields_of(EngineConfig, arguments)), arguments.host, port)
+    serve(*configs)
+    os._exit(0)
+
+
+def _bench_serve(arguments: argparse.Namespace) -> None:
+    settings = ServingLoad(**fields_of(ServingLoad, arguments))
+
+    from meshserve.serving.bench.online import benchmark
+
+    report = benchmark(settings)
+    as_json = json.dumps(dataclasses.asdict(report), indent=2)
+    print(as_json if arguments.json else report)
+    if arguments.result_filename:
+        Path(arguments.result_filename).write_text(as_json + "\n")
+    sys.exit(1 if report.failed else 0)
 
 
 def _bench(arguments: argparse.Namespace) -> None:
@@ -63,24 +92,24 @@ def _bench(arguments: argparse.Namespace) -> None:
 
     given = {name: value for name in Load._fields if (value := getattr(arguments, name)) is not None}
     for name, value in (given | {"num_iters": arguments.num_iters}).items():
-        checks.integer(_flag(name), value, 1)
+        checks.integer(flag(name), value, 1)
     names = [arguments.load] if arguments.load else _BENCH_LOADS
     loads = {name: Load(*_BENCH_LOADS[name])._replace(**given) for name in names}
-    report = benchmark(_fields_of(EngineConfig, arguments), loads, arguments.num_iters)
+    report = benchmark(fields_of(EngineConfig, arguments), loads, arguments.num_iters)
     print(json.dumps(dataclasses.asdict(report), indent=2) if arguments.json else report)
 
 
 def _convert(arguments: argparse.Namespace) -> None:
     from meshserve.serving.convert import convert
 
-    config = EngineConfig(**_fields_of(EngineConfig, arguments))
+    config = EngineConfig(**fields_of(EngineConfig, arguments))
     convert(config, Path(arguments.destination).expanduser(), overwrite=arguments.overwrite)
 
 
 def _plan(arguments: argparse.Namespace) -> None:
     from meshserve.serving.planning.report import plan_report
 
-    report = plan_report(EngineConfig(**_fields_of(EngineConfig, arguments)), arguments.device)
+    report = plan_report(EngineConfig(**fields_of(EngineConfig, arguments)), arguments.device)
     print(json.dumps(dataclasses.asdict(report), indent=2) if arguments.json else report)
     sys.exit(0 if report.fits else 1)
 
@@ -106,10 +135,12 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--top-k", type=int, default=0, help="default: 0, no limit")
     generate.add_argument("--stop", action="append", help="a string that ends the output; may be repeated")
 
-    serve = command("serve", _serve, "Serve a model over gRPC.")
-    _add_engine_arguments(serve)
-    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    serve.add_argument("--grpc-port", type=int, default=50051, help="0 picks a free port (default: %(default)s)")
+    serve = command("serve", _serve, "Serve a model over OpenAI's HTTP API and gRPC. Takes vLLM's flags.")
+    _add_engine_arguments(serve, nargs="?")
+    serve.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same as the positional")
+    serve.add_argument("--config", metavar="FILE", help="a YAML file of flags, which the command line overrides")
+    add_options(serve.add_argument_group("server"), ServerConfig)
+    add_vllm_flags(serve)
 
     bench = command("bench", _bench, "Measure offline throughput and latency against the machine's limits.")
     bench.add_argument("load", nargs="?", choices=list(_BENCH_LOADS), help="default: both")
@@ -120,6 +151,13 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--num-iters", type=int, default=3, help="timed trials of each load (default: %(default)s)")
     bench.add_argument("--json", action="store_true", help="print the report as JSON")
 
+    bench_serve = command(
+        "bench serve", _bench_serve, "Measure any OpenAI server, or a meshserve gRPC one, under load."
+    )
+    add_options(bench_serve, ServingLoad)
+    bench_serve.add_argument("--json", action="store_true", help="print the report as JSON")
+    bench_serve.add_argument("--result-filename", metavar="FILE", help="also write the JSON there")
+
     convert = command("convert", _convert, "Write a checkpoint with checksums, which loads on a mesh of any size.")
     convert.add_argument("model", metavar="SRC", help=_MODEL_HELP)
     convert.add_argument("destination", metavar="DST", help="the folder to make")
@@ -128,7 +166,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     convert.add_argument("--quantize", dest="quantization", choices=["fp8"], help="store linear layers in 8 bits")
     convert.add_argument("--overwrite", action="store_true", help="replace a converted checkpoint at DST")
-    _add_options(convert, {"revision", "download_dir", "load_timeout"})
+    add_options(convert, EngineConfig, {"revision", "download_dir", "load_timeout"})
 
     plan = command("plan", _plan, "Work out from config.json alone what fits on a mesh, and how fast it can go.")
     _add_engine_arguments(plan)
@@ -137,32 +175,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_engine_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help=_MODEL_HELP)
-    _add_options(parser.add_argument_group("engine"), {option.name for option in dataclasses.fields(EngineConfig)})
-
-
-def _add_options(group: Any, names: set[str]) -> None:
-    for option in dataclasses.fields(EngineConfig):
-        if not option.metadata or option.name not in names:
-            continue
-        kind = (typing.get_args(option.type) or [option.type])[0]
-        flags = [_flag(option.name), *_SHORT_FLAGS.get(option.name, ())]
-        description = option.metadata["help"] + ("" if option.default is None else f" (default: {option.default})")
-        details: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-        if kind is not bool:
-            details = {"type": kind, "choices": option.metadata["choices"] or None}
-        group.add_argument(*flags, default=argparse.SUPPRESS, help=description, **details)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _fields_of(record: type, arguments: argparse.Namespace) -> dict[str, Any]:
-    return {
-        field.name: getattr(arguments, field.name) for field in dataclasses.fields(record) if field.name in arguments
-    }
+def _add_engine_arguments(parser: argparse.ArgumentParser, **model_details: Any) -> None:
+    parser.add_argument("model", help=_MODEL_HELP, **model_details)
+    add_options(parser.add_argument_group("engine"), EngineConfig)
 
 
 if __name__ == "__main__":

@@ -3,19 +3,19 @@
 import difflib
 import logging
 import math
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.readers import DEFAULT_TIMEOUT
 from meshserve.serving import checks
+from meshserve.serving.options import check_options, option
 
 logger = logging.getLogger(__name__)
 
 # vLLM's arguments that have nothing to act on here.
-_IGNORED_ARGUMENTS = (
+IGNORED_ARGUMENTS = (
     "compilation_config",
     "disable_custom_all_reduce",
     "disable_log_stats",
@@ -27,12 +27,11 @@ _IGNORED_ARGUMENTS = (
     "trust_remote_code",
 )
 # vLLM's arguments for features that are missing here, each with the values that do not ask for its feature.
-_UNSUPPORTED_ARGUMENTS = {
+UNSUPPORTED_ARGUMENTS = {
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "distributed_executor_backend": ("mp", "uni"),
     "enable_lora": (False,),
-    "generation_config": ("auto",),
     "kv_cache_dtype": ("auto",),
     "pipeline_parallel_size": (1,),
     "speculative_config": (),
@@ -40,84 +39,75 @@ _UNSUPPORTED_ARGUMENTS = {
 _DTYPES = {name: name for name in ("auto", "float32", "bfloat16", "float16")} | {"float": "float32", "half": "float16"}
 
 
-def _option(default: Any, description: str, *, choices: tuple[Any, ...] = (), least: int | None = None) -> Any:
-    return field(default=default, metadata={"help": description, "choices": choices, "least": least})
-
-
 @dataclass(kw_only=True)
 class EngineConfig:
     model: str
-    tokenizer: str | None = _option(None, "hub name or folder of the tokenizer (default: the model's)")
-    skip_tokenizer_init: bool = _option(False, "load no tokenizer: token ids in, token ids out")
-    revision: str | None = _option(None, "branch, tag or commit of a hub model")
-    download_dir: str | None = _option(None, "where hub files are kept (default: Hugging Face's cache)")
-    load_format: str = _option(
+    tokenizer: str | None = option(None, "hub name or folder of the tokenizer (default: the model's)")
+    tokenizer_revision: str | None = option(None, "branch, tag or commit of the tokenizer (default: the model's)")
+    chat_template: str | None = option(None, "a chat template, or its file (default: the tokenizer's)")
+    skip_tokenizer_init: bool = option(False, "load no tokenizer: token ids in, token ids out")
+    revision: str | None = option(None, "branch, tag or commit of a hub model")
+    download_dir: str | None = option(None, "where hub files are kept (default: Hugging Face's cache)")
+    load_format: str = option(
         "auto",
         "auto takes what the model has; dummy makes random weights",
         choices=("auto", "orbax", "safetensors", "pt", "dummy"),
     )
-    load_timeout: float = _option(DEFAULT_TIMEOUT, "seconds without data after which a load fails")
-    dtype: str = _option("auto", "auto is float32 on a CPU and 16 bits on a GPU", choices=tuple(_DTYPES))
-    quantization: str | None = _option(
+    load_timeout: float = option(DEFAULT_TIMEOUT, "seconds without data after which a load fails")
+    dtype: str = option("auto", "auto is float32 on a CPU and 16 bits on a GPU", choices=tuple(_DTYPES))
+    quantization: str | None = option(
         None,
         "fp8 quantizes 16-bit weights as they load; an FP8 checkpoint needs no setting",
         choices=("fp8", "fbgemm_fp8", "compressed-tensors"),
     )
-    tensor_parallel_size: int = _option(1, "devices to split the model over; any count works", least=1)
-    max_model_len: int | None = _option(None, "most tokens in a prompt and its output (default: the model's)", least=2)
-    max_num_seqs: int | None = _option(None, "most sequences in a step (default: 256 on a GPU, 64 on a CPU)", least=1)
-    max_num_batched_tokens: int | None = _option(
+    tensor_parallel_size: int = option(1, "devices to split the model over; any count works", least=1)
+    max_model_len: int | None = option(None, "most tokens in a prompt and its output (default: the model's)", least=2)
+    max_num_seqs: int | None = option(None, "most sequences in a step (default: 256 on a GPU, 64 on a CPU)", least=1)
+    max_num_batched_tokens: int | None = option(
         None, "most tokens in a step (default: 2048 on a GPU, 512 on a CPU)", least=1
     )
-    gpu_memory_utilization: float = _option(0.9, "share of each GPU's memory for weights, cache and working memory")
-    kv_cache_memory_bytes: int | None = _option(
+    gpu_memory_utilization: float = option(0.9, "share of each GPU's memory for weights, cache and working memory")
+    kv_cache_memory_bytes: int | None = option(
         None, "size of the KV cache on each device (default: what is left on a GPU, 2 GiB in all on a CPU)", least=1
     )
-    num_gpu_blocks_override: int | None = _option(None, "exact number of KV cache pages", least=1)
-    block_size: int = _option(16, "tokens in a KV cache page", choices=(16, 32, 64), least=1)
-    enable_prefix_caching: bool = _option(True, "reuse the cache of prompts that start alike")
-    attention_backend: str = _option(
+    num_gpu_blocks_override: int | None = option(None, "exact number of KV cache pages", least=1)
+    block_size: int = option(16, "tokens in a KV cache page", choices=(16, 32, 64), least=1)
+    enable_prefix_caching: bool = option(True, "reuse the cache of prompts that start alike")
+    attention_backend: str = option(
         "auto", "auto takes the Pallas kernels wherever they pass their check", choices=("auto", "pallas", "xla")
     )
-    fp8_backend: str = _option("auto", "the same for products with FP8 weights", choices=("auto", "pallas", "xla"))
-    max_logprobs: int = _option(20, "most logprobs that a request may ask for at each position", least=0)
-    seed: int | None = _option(0, "seeds the requests that bring no seed of their own", least=0)
+    fp8_backend: str = option("auto", "the same for products with FP8 weights", choices=("auto", "pallas", "xla"))
+    max_logprobs: int = option(20, "most logprobs that a request may ask for at each position", least=0)
+    generation_config: str = option(
+        "auto", "vllm ignores the sampling defaults in generation_config.json", choices=("auto", "vllm")
+    )
+    override_generation_config: dict | None = option(None, "sampling defaults, as a JSON object")
+    seed: int | None = option(0, "seeds the requests that bring no seed of their own", least=0)
 
     def __post_init__(self) -> None:
         self.dtype = _dtype_name(self.dtype)
-        for option in fields(self):
-            value = getattr(self, option.name)
-            if value is None and option.name != "seed":
-                # Scripts written for vLLM pass None to mean the default.
-                value = option.default
-            if isinstance(value, os.PathLike):
-                value = os.fspath(value)
-            if option.type is bool:
-                value = checks.boolean(option.name, value)
-            if value is not None and option.metadata.get("least") is not None:
-                value = checks.integer(option.name, value, option.metadata["least"])
-            if value is not None and option.metadata.get("choices"):
-                checks.one_of(option.name, value, option.metadata["choices"])
-            setattr(self, option.name, value)
+        check_options(self)
         if not isinstance(self.model, str) or not self.model:
             raise ValueError("model must be a hub name or the path of a folder")
         checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
         checks.number("load_timeout", self.load_timeout, 0, math.inf, above_low=True)
+        if not isinstance(self.override_generation_config, dict | None):
+            raise ValueError("override_generation_config must be a JSON object")
 
-    def open_folder(self) -> ModelFolder:
-        return ModelFolder(self.model, self.revision, self.download_dir, self.load_timeout)
+    def open_folder(self, *, config_only: bool = False) -> ModelFolder:
+        return ModelFolder(self.model, self.revision, self.download_dir, self.load_timeout, config_only=config_only)
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":
-        known = [option.name for option in fields(cls)]
+        known = [declared.name for declared in fields(cls)]
         for name, value in arguments.items():
-            if name in _UNSUPPORTED_ARGUMENTS:
-                if value not in (None, *_UNSUPPORTED_ARGUMENTS[name]):
+            if name in UNSUPPORTED_ARGUMENTS:
+                if value not in (None, *UNSUPPORTED_ARGUMENTS[name]):
                     raise ValueError(f"{name}={value!r} is not supported")
-            elif name not in known and name not in _IGNORED_ARGUMENTS:
-                close = difflib.get_close_matches(name, [*known, *_IGNORED_ARGUMENTS], n=1)
+            elif name not in known and name not in IGNORED_ARGUMENTS:
+                close = difflib.get_close_matches(name, [*known, *IGNORED_ARGUMENTS], n=1)
                 raise TypeError(f"unknown argument {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
-        if ignored := [name for name in arguments if name in _IGNORED_ARGUMENTS]:
+        if ignored := [name for name in arguments if name in IGNORED_ARGUMENTS]:
             logger.warning("Ignoring vLLM arguments that have no effect in meshserve: %s", ", ".join(ignored))
         return cls(**{name: value for name, value in arguments.items() if name in known})
 

@@ -14,10 +14,12 @@ import jax.numpy as jnp
 from meshserve.model.checkpoints.checkpoint import open_checkpoint
 from meshserve.model.checkpoints.conversion import Conversion
 from meshserve.model.checkpoints.readers import Readers
+from meshserve.model.checkpoints.sources import untie_if_different
 from meshserve.model.checkpoints.staging import check_destination, staged
 from meshserve.model.text.families import read_architecture
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.console import transfer_meter
+from meshserve.serving.inputs.tokenizer import VOCABULARY_FILES
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +37,10 @@ def convert(config: EngineConfig, destination: Path, *, overwrite: bool) -> None
 
     with Readers(config.load_timeout, transfer_meter) as readers:
         dtype = None if config.dtype == "auto" else jnp.dtype(config.dtype)
-        conversion = Conversion(folder, architecture, open_checkpoint(folder, "auto", readers), dtype)
+        checkpoint = open_checkpoint(folder, "auto", readers)
+        conversion = Conversion(folder, untie_if_different(architecture, checkpoint, readers), checkpoint, dtype)
+        if not any(map(folder.has, VOCABULARY_FILES)):
+            logger.warning("%s has no tokenizer, so the result will need --tokenizer.", config.model)
         with staged(destination, overwrite=overwrite) as workshop:
             needed, free = conversion.bytes_to_write, shutil.disk_usage(workshop).free
             if needed > free:

@@ -19,6 +19,7 @@ class Frontend:
         self.load = EngineLoad()
         self._routes: dict[int, Generation] = {}
         self._error: EngineError | None = None
+        self._vocabulary_shared = False
 
     def prepare(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Generation:
         return Generation(request_id, prompt, self.builder.requests(prompt, params), self.builder.tokenizer)
@@ -31,7 +32,14 @@ class Frontend:
         # Checked after the routes are in place, so that a failure at any moment reaches every generation.
         if self._error:
             raise EngineError(str(self._error))
+        if any(request.params.structured_outputs for request in requests):
+            self.share_vocabulary()
         self._send(Submit(requests))
+
+    def share_vocabulary(self) -> None:
+        if not self._vocabulary_shared:
+            self._send(self.builder.grammars.vocabulary)
+            self._vocabulary_shared = True
 
     def cancel(self, generations: Iterable[Generation]) -> None:
         """Frees whatever the generations still hold in the engine."""
@@ -54,6 +62,10 @@ class Frontend:
                     stopped_by_text.append(update.request_id)
         if stopped_by_text:
             self._send(Abort(stopped_by_text))
+        for request_id, reason in report.failures.items():
+            if generation := self._routes.get(request_id):
+                self.cancel([generation])
+                generation.fail(ValueError(reason))
 
     def _deliver(self, generation: Generation, update: TokenUpdate) -> bool:
         """Returns whether the sample has finished. A fault in making one request's output ends only that request."""

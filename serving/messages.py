@@ -1,4 +1,4 @@
-"""What crosses the engine's boundary: token ids and settings in, token ids and logprobs out. No text."""
+"""What crosses the engine's boundary: token ids and settings in, token ids and logprobs out."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +8,22 @@ from meshserve.serving.sampling_params import SamplingParams
 
 class EngineError(RuntimeError):
     """The engine has failed or been closed, through no fault of the request."""
+
+
+class Vocabulary(NamedTuple):
+    """What a grammar needs to know of the tokens. Sent before the first request that has one."""
+
+    tokenizer_json: str
+    size: int
+    eos_token_ids: tuple[int, ...]
+
+
+class Constraints(NamedTuple):
+    # In llguidance's form.
+    grammar: str | None
+    allowed_token_ids: list[int] | None
+    # The last token of each may not follow the others.
+    banned_sequences: list[list[int]]
 
 
 @dataclass(frozen=True)
@@ -22,6 +38,9 @@ class TokenRequest:
     seed: int
     max_tokens: int
     stop_token_ids: frozenset[int]
+    constraints: Constraints | None = None
+    # Only requests with the same salt share pages.
+    cache_salt: bytes = b""
 
 
 class TokenScores(NamedTuple):
@@ -56,7 +75,7 @@ class Shutdown(NamedTuple):
     pass
 
 
-Command = Submit | Abort | Shutdown
+Command = Vocabulary | Submit | Abort | Shutdown
 
 
 class EngineLoad(NamedTuple):
@@ -71,6 +90,8 @@ class EngineLoad(NamedTuple):
 class StepReport(NamedTuple):
     updates: list[TokenUpdate]
     load: EngineLoad
+    # By request id, why a sample cannot go on. The fault is its own.
+    failures: dict[int, str]
 
 
 @dataclass(frozen=True)

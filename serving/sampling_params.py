@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from meshserve.serving import checks
+from meshserve.serving.constraints.params import StructuredOutputsParams
 
 MAX_SAMPLES = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 MAX_STOP_IDS = 65_536
+MAX_ALLOWED_IDS = 1 << 20
 # Keeps every step of sampling within float32.
 _LARGEST_FACTOR = 1_000_000
 
@@ -36,6 +38,11 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    # vLLM's older name for the one above, to which its value moves.
+    guided_decoding: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         self.n = checks.integer("n", self.n, 1, MAX_SAMPLES)
@@ -48,7 +55,7 @@ class SamplingParams:
         self.repetition_penalty = checks.number(
             "repetition_penalty", self.repetition_penalty, 1 / _LARGEST_FACTOR, _LARGEST_FACTOR
         )
-        for name, low in (("seed", -math.inf), ("max_tokens", 1), ("logprobs", 0), ("prompt_logprobs", 0)):
+        for name, low in (("seed", -math.inf), ("max_tokens", 0), ("logprobs", 0), ("prompt_logprobs", 0)):
             if getattr(self, name) is not None:
                 setattr(self, name, checks.integer(name, getattr(self, name), low))
         if self.seed == -1:
@@ -59,12 +66,27 @@ class SamplingParams:
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})")
-        self.stop = _stop_strings(self.stop)
+        self.stop = _strings("stop", self.stop)
         stop_ids = checks.items(
             "stop_token_ids", [] if self.stop_token_ids is None else self.stop_token_ids, MAX_STOP_IDS
         )
         self.stop_token_ids = [checks.integer("stop_token_ids", token, 0) for token in stop_ids]
         self.logit_bias = None if self.logit_bias is None else _biases(self.logit_bias)
+        self._check_constraints()
+
+    def _check_constraints(self) -> None:
+        self.bad_words = _strings("bad_words", self.bad_words)
+        if self.allowed_token_ids is not None:
+            allowed = checks.items("allowed_token_ids", self.allowed_token_ids, MAX_ALLOWED_IDS)
+            self.allowed_token_ids = [checks.integer("allowed_token_ids", token, 0) for token in allowed]
+            if not allowed:
+                raise ValueError("allowed_token_ids is empty")
+        given = [value for value in (self.structured_outputs, self.guided_decoding) if value is not None]
+        if len(given) > 1:
+            raise ValueError("set only one of structured_outputs and guided_decoding")
+        if given and not isinstance(given[0], StructuredOutputsParams):
+            raise ValueError(f"structured_outputs must be a StructuredOutputsParams, not {reprlib.repr(given[0])}")
+        self.structured_outputs, self.guided_decoding = replace(given[0]) if given else None, None
 
 
 def checked_copy(params: SamplingParams) -> SamplingParams:
@@ -74,14 +96,14 @@ def checked_copy(params: SamplingParams) -> SamplingParams:
     return replace(params)
 
 
-def _stop_strings(stop: str | Sequence[str] | None) -> list[str]:
-    if stop is None:
+def _strings(name: str, given: str | Sequence[str] | None) -> list[str]:
+    if given is None:
         return []
-    strings = [stop] if isinstance(stop, str) else checks.items("stop", stop, MAX_STOP_STRINGS)
+    strings = [given] if isinstance(given, str) else checks.items(name, given, MAX_STOP_STRINGS)
     for string in strings:
         if not isinstance(string, str) or not 0 < len(string) <= MAX_STOP_LENGTH:
             raise ValueError(
-                f"stop must hold strings of 1 to {MAX_STOP_LENGTH:,} characters, not {reprlib.repr(string)}"
+                f"{name} must hold strings of 1 to {MAX_STOP_LENGTH:,} characters, not {reprlib.repr(string)}"
             )
     return strings
 

@@ -7,7 +7,7 @@ from meshserve.model.checkpoints.checkpoint import open_checkpoint
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.loading import load_weights
 from meshserve.model.checkpoints.readers import Readers
-from meshserve.model.checkpoints.sources import find_sources
+from meshserve.model.checkpoints.sources import find_sources, untie_if_different
 from meshserve.model.checkpoints.transfer import read_whole
 from meshserve.model.layers.weight import Placement
 from meshserve.model.text.families import read_architecture
@@ -19,6 +19,7 @@ def load(path, devices=1, *, quantization=None, **options):
     architecture = read_architecture(folder, quantization)
     with Readers() as readers:
         checkpoint = open_checkpoint(folder, "auto", readers)
+        architecture = untie_if_different(architecture, checkpoint, readers)
         model = architecture.declare(Placement(build_mesh(devices), np.dtype("float32")), checkpoint)
         return load_weights(model, find_sources(model, architecture, checkpoint), readers, **options)
 

@@ -1,10 +1,13 @@
 """Real `meshserve` processes."""
 
+import json
 import os
 import re
 import subprocess
 import sys
 import threading
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 from tests.waiting import wait_for
@@ -23,7 +26,7 @@ class Server:
     """Listens on a free loopback port. Entering waits until it is bound, which is before the model has loaded."""
 
     def __init__(self, model, *flags, env=None):
-        command = [*MESHSERVE, "serve", str(model), "--grpc-port", "0", *FEW_BUCKETS, *flags]
+        command = [*MESHSERVE, "serve", str(model), "--port", "0", "--grpc-port", "0", *FEW_BUCKETS, *map(str, flags)]
         self.process = subprocess.Popen(
             command, cwd=ROOT, stderr=subprocess.PIPE, text=True, env=os.environ | (env or {})
         )
@@ -50,12 +53,32 @@ class Server:
         return self.process.wait(60)
 
     def __enter__(self):
-        wait_for(lambda: "Listening on" in self.log or not self._reader.is_alive())
-        assert "Listening on" in self.log
-        self.address = re.search(r"Listening on ([\d.]+:\d+)", self.log)[1]
+        wait_for(lambda: "Listening:" in self.log or not self._reader.is_alive())
+        assert "Listening:" in self.log
+        self.url, self.address = re.search(r"HTTP on (\S+), gRPC on ([\d.]+:\d+)", self.log).groups()
         return self
 
     def __exit__(self, *exception):
         self.process.kill()
         self.wait_for_exit()
         self.process.stderr.close()
+
+
+def fetch(url, body=None, context=None):
+    """The status and the text, of a GET or of a POST of `body`."""
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    try:
+        with urllib.request.urlopen(request, timeout=60, context=context) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.code, error.read().decode()
+
+
+def wait_until_idle(client):
+    def is_idle():
+        info = client.model_info()
+        return info.used_pages == info.running_sequences == info.waiting_sequences == 0
+
+    wait_for(is_idle, seconds=20)

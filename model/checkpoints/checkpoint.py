@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.manifest import MANIFEST
-from meshserve.model.checkpoints.orbax_files import ChunkedTensor
+from meshserve.model.checkpoints.orbax_files import WEIGHTS, ChunkedTensor
 from meshserve.model.checkpoints.readers import Readers
 from meshserve.model.checkpoints.safetensors_files import list_safetensors
 from meshserve.model.checkpoints.tensors import RawTensor, StoredTensor, whole
@@ -24,6 +24,17 @@ class _Format:
     @property
     def index(self) -> str:
         return f"{self.single}.index.json"
+
+
+@dataclass(frozen=True)
+class _Layout:
+    format: _Format
+    # From tensors to files. None for a single file.
+    index: dict[str, str] | None
+
+    @property
+    def files(self) -> list[str]:
+        return [self.format.single] if self.index is None else sorted(set(self.index.values()))
 
 
 # By `load_format`, in order of preference.
@@ -50,9 +61,13 @@ class Checkpoint:
         """The first of these names that is stored."""
         if found := next((name for name in names if name in self.tensors), None):
             return found
+        renamed = [name for name in self.tensors if name.endswith(names[0]) or names[0].endswith(f".{name}")]
+        remedy = "fetch the config and the weights from the same release"
+        if renamed or not self.tensors:
+            found = repr(renamed[0][:200]) if renamed else "none"
+            remedy = f"it has {found}: save the model again with save_pretrained"
         raise ValueError(
-            f"{self.indexed_files.get(names[0], self.listing)} has no tensor {names[0]}, which config.json calls for; "
-            "fetch the config and the weights from the same release"
+            f"{self.indexed_files.get(names[0], self.listing)} has no tensor {names[0]}, which config.json calls for; {remedy}"
         )
 
 
@@ -60,29 +75,38 @@ def open_checkpoint(folder: ModelFolder, load_format: str, readers: Readers) -> 
     if folder.manifest and load_format in ("auto", "orbax"):
         return _open_converted(folder, readers)
     formats = [format for name, format in _FORMATS.items() if load_format in ("auto", name)]
-    # What is here comes first, so that a model in the hub's cache loads offline.
-    present = [format for format in formats if all(map(folder.has, _file_names(folder, format)))]
-    for format in present or formats:
-        folder.fetch(_file_names(folder, format), readers)
-        if folder.has(format.index) or folder.has(format.single):
-            return _open_files(folder, format, readers)
-    wanted = " or ".join(format.single for format in formats) or MANIFEST
-    raise ValueError(
-        f"{folder.path} has no weights: there is no {wanted}; fetch the model in Hugging Face's layout, "
-        "or set load_format to dummy"
-    )
+    layouts = []
+    for format in formats:
+        if folder.has(format.index):
+            layouts.append(_Layout(format, _read_index(folder, format.index)))
+        layouts.append(_Layout(format, None))
+    # What is here comes first, so that a model in the hub's cache loads offline. An index may be a stale one.
+    complete = [layout for test in (folder.has, folder.offers) for layout in layouts if all(map(test, layout.files))]
+    if complete:
+        folder.fetch(complete[0].files, readers)
+        return _open_files(folder, complete[0], readers)
+    for missing in (file for layout in layouts if layout.index for file in layout.files if not folder.offers(file)):
+        raise ValueError(f"{folder.path / missing} is missing, though the index names it; fetch it")
+    raise ValueError(f"{folder.path} has no weights: {_why_none(folder, load_format)}")
 
 
-def _file_names(folder: ModelFolder, format: _Format) -> list[str]:
-    return sorted(set(_read_index(folder, format.index).values())) if folder.has(format.index) else [format.single]
+def _why_none(folder: ModelFolder, load_format: str) -> str:
+    if load_format != "auto":
+        return f"none are stored as {load_format}; leave load_format out"
+    if (folder.path / WEIGHTS).is_dir():
+        return f"{MANIFEST} is missing; copy or convert the checkpoint again"
+    for format in _FORMATS.values():
+        if any(folder.path.glob(format.single.replace(".", "-*-of-*."))):
+            return f"{format.index} is missing beside the shards; fetch it"
+    return "there is no model.safetensors or pytorch_model.bin; fetch the model in Hugging Face's layout"
 
 
-def _open_files(folder: ModelFolder, format: _Format, readers: Readers) -> Checkpoint:
-    names = _file_names(folder, format)
-    listed = readers.map(lambda file: _list(format, file), [folder.path / name for name in names])
-    if not folder.has(format.index):
+def _open_files(folder: ModelFolder, layout: _Layout, readers: Readers) -> Checkpoint:
+    format, index = layout.format, layout.index
+    listed = readers.map(lambda file: _list(format, file), [folder.path / name for name in layout.files])
+    if index is None:
         return Checkpoint(folder.path / format.single, listed[0])
-    by_file, index = dict(zip(names, listed, strict=True)), _read_index(folder, format.index)
+    by_file = dict(zip(layout.files, listed, strict=True))
     tensors = {name: by_file[file][name] for name, file in index.items() if name in by_file[file]}
     return Checkpoint(folder.path / format.index, tensors, {name: folder.path / file for name, file in index.items()})
 
@@ -102,8 +126,6 @@ def _require_inside(listing: Path, name: str) -> None:
 
 
 def _list(format: _Format, file: Path) -> dict[str, RawTensor]:
-    if not file.is_file():
-        raise ValueError(f"{file} is missing, though the index names it; fetch it")
     with open(file, "rb") as opened:
         if opened.read(23) == b"version https://git-lfs":
             raise ValueError(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull`")

@@ -13,7 +13,7 @@ from meshserve.model.checkpoints.readers import DEFAULT_TIMEOUT, Readers
 
 logger = logging.getLogger(__name__)
 
-_DESCRIPTIONS = [
+DESCRIPTIONS = [
     "config.json",
     "generation_config.json",
     "added_tokens.json",
@@ -49,12 +49,19 @@ class ModelFolder:
         revision: str | None = None,
         download_dir: str | None = None,
         timeout: float = DEFAULT_TIMEOUT,
+        *,
+        config_only: bool = False,
     ) -> None:
         self.path = Path(model).expanduser()
         self._hub: HubModel | None = None
         # Read once under a deadline, so that dead storage is named here and not met inside a library.
         with Readers(timeout) as readers:
-            found = readers.wait(readers.submit(self.path, lambda: self._locate(model, revision, download_dir)))
+            readers.map(lambda _: self._locate(model, revision, download_dir), [self.path])
+            patterns = ["config.json"] if config_only else [*DESCRIPTIONS, *_INDEXES]
+            # Anchored at the root, which leaves out the likes of original/tokenizer.model.
+            remote = list(self._hub.sizes) if self._hub else []
+            self.fetch([name for name in remote if any(Path("/", name).match(f"/{p}") for p in patterns)], readers)
+            (found,) = readers.map(lambda _: self._matching(patterns), [self.path])
             sums = dict(zip(found, readers.map(lambda file: checksum(file.read_bytes()), found), strict=True))
         names = {file.relative_to(self.path).as_posix(): digest for file, digest in sums.items()}
         # The config, tokenizer and processor files, each with its checksum.
@@ -64,18 +71,23 @@ class ModelFolder:
             if self.descriptions.get(name) != expected:
                 logger.warning("%s has been edited, damaged or removed since it was converted.", self.path / name)
 
-    def _locate(self, model: str, revision: str | None, download_dir: str | None) -> list[Path]:
+    def _locate(self, model: str, revision: str | None, download_dir: str | None) -> None:
         if self.path.is_file():
             raise ValueError(f"{model} is a file; give the folder that holds the model")
-        patterns = [*_DESCRIPTIONS, *_INDEXES]
         if not self.path.is_dir():
-            self._hub = HubModel(model, download_dir)
-            self.path = self._hub.snapshot(revision, patterns)
+            self._hub = HubModel(model, revision, download_dir)
+            self.path = self._hub.snapshot
+
+    def _matching(self, patterns: Sequence[str]) -> list[Path]:
         return sorted({file for pattern in patterns for file in self.path.glob(pattern) if file.is_file()})
 
     def fetch(self, names: Sequence[str], readers: Readers) -> None:
         if self._hub:
-            self._hub.fetch(self.path, names, readers)
+            self._hub.fetch(names, readers)
+
+    def offers(self, name: str) -> bool:
+        """Whether the file is here, or can be fetched."""
+        return self.has(name) or bool(self._hub and name in self._hub.sizes)
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()
@@ -87,7 +99,7 @@ class ModelFolder:
         try:
             contents = json.loads(file.read_bytes())
         except ValueError as error:
-            raise ValueError(f"{file} is not valid JSON: {error}") from None
+            raise ValueError(f"{file} is not valid JSON: {error}; mend it, or fetch it again") from None
         if not isinstance(contents, dict):
             raise ValueError(f"{file} must hold a JSON object")
         return contents

@@ -2,63 +2,72 @@
 
 import contextlib
 import io
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
 from tqdm import tqdm
 
 from meshserve.model.checkpoints.readers import Readers
 
+logger = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
+
 class HubModel:
-    name: str
-    download_dir: str | None
+    """Where the hub cannot be reached, it has only what is in the cache."""
 
-    def snapshot(self, revision: str | None, patterns: Sequence[str]) -> Path:
-        """The revision's folder in the cache, with at least the matching files in it."""
+    def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
+        self._name, self._download_dir = name, download_dir
         with self._explained():
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.name, revision=revision, cache_dir=self.download_dir, allow_patterns=list(patterns)
-                )
-            )
+            options: dict[str, Any] = {"revision": revision, "cache_dir": download_dir, "tqdm_class": _Silent}
+            self.snapshot = Path(huggingface_hub.snapshot_download(name, allow_patterns="config.json", **options))
+        # Of the files on the hub.
+        self.sizes: dict[str, int] = {}
+        try:
+            # A snapshot is named after its commit, so a push from here on cannot mix two revisions.
+            tree = huggingface_hub.list_repo_tree(name, revision=self.snapshot.name, recursive=True)
+            self.sizes = {entry.path: entry.size for entry in tree if isinstance(entry, huggingface_hub.RepoFile)}
+        except OfflineModeIsEnabled:
+            pass
+        except Exception as error:
+            logger.warning("Using the cached files of %s, as the hub cannot be asked: %s", name, _one_line(error))
 
-    def fetch(self, snapshot: Path, names: Sequence[str], readers: Readers) -> None:
+    def fetch(self, names: Iterable[str], readers: Readers) -> None:
         """Skips the files that the hub does not have."""
 
-        class Counter(tqdm):
-            def __init__(self, **options: Any) -> None:
-                super().__init__(total=options.get("total"), file=io.StringIO(), mininterval=1e9)
-
+        class Counted(_Silent):
             def update(self, n: float | None = 1) -> None:
                 readers.advance(int(n or 0))
 
-        def download(file: Path, **options: Any) -> Any:
-            with self._explained(), contextlib.suppress(RemoteEntryNotFoundError):
-                # A snapshot is named after its commit, so a push in between cannot mix two revisions.
-                name, commit = file.relative_to(snapshot).as_posix(), snapshot.name
-                return huggingface_hub.hf_hub_download(
-                    self.name, name, revision=commit, cache_dir=self.download_dir, **options
-                )
+        def download(file: Path) -> None:
+            with self._explained():
+                options: dict[str, Any] = {"revision": self.snapshot.name, "cache_dir": self._download_dir}
+                huggingface_hub.hf_hub_download(self._name, absent[file], tqdm_class=Counted, **options)
 
-        absent = [snapshot / name for name in names if not (snapshot / name).is_file()]
-        found = readers.map(lambda file: download(file, dry_run=True), absent)
-        if sizes := {file: info.file_size for file, info in zip(absent, found, strict=True) if info}:
-            with readers.showing("Downloading weights", sum(sizes.values())):
-                readers.map(lambda file: download(file, tqdm_class=Counter), sizes)
+        absent = {self.snapshot / n: n for n in names if n in self.sizes and not (self.snapshot / n).is_file()}
+        if absent:
+            with readers.showing("Downloading weights", sum(self.sizes[name] for name in absent.values())):
+                readers.map(download, absent)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except HFValidationError:
-            raise ValueError(f"{self.name} is not a folder, nor a valid name of a hub model") from None
+            raise ValueError(f"{self._name} is not a folder, nor a valid name of a hub model") from None
         # The library passes on the errors of its HTTP client and of Xet, which share no base class.
         except Exception as error:
-            cause = " ".join(str(error).split())
-            raise ValueError(f"{self.name} is not a folder, and fetching it from the hub failed: {cause}") from None
+            cause = _one_line(error)
+            raise ValueError(f"{self._name} is not a folder, and fetching it from the hub failed: {cause}") from None
+
+
+class _Silent(tqdm):
+    def __init__(self, iterable: Any = None, **options: Any) -> None:
+        super().__init__(iterable, total=options.get("total"), file=io.StringIO(), mininterval=1e9)
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from meshserve.model.checkpoints.tensors import RawTensor
 
 _LARGEST_HEADER = 100_000_000
-_TYPES = {
+_TYPES: dict[str, Any] = {
     "F32": np.float32,
     "F16": np.float16,
     "BF16": ml_dtypes.bfloat16,
@@ -18,9 +19,8 @@ _TYPES = {
     # Known only so that a message can name them.
     "F64": np.float64,
     "F8_E5M2": ml_dtypes.float8_e5m2,
-    "U8": np.uint8,
-    "I8": np.int8,
-    "I32": np.int32,
+    **{f"{kind}{bits}": f"{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
+    "BOOL": np.bool_,
 }
 
 

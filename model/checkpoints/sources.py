@@ -1,8 +1,10 @@
 """Matches a declared model's weights to a checkpoint's tensors. All that can be checked without reading is."""
 
+import logging
 import math
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,12 +17,16 @@ from meshserve.kernels_pallas.fp8.product import FP8
 from meshserve.model.checkpoints.checkpoint import Checkpoint
 from meshserve.model.checkpoints.readers import Readers
 from meshserve.model.checkpoints.tensors import Box, Piece, StoredTensor, whole
-from meshserve.model.checkpoints.transfer import read_whole
+from meshserve.model.checkpoints.transfer import Target, read_whole, start_copy
 from meshserve.model.layers.fp8_linear import Fp8Linear
 from meshserve.model.layers.weight import Part, Weight
 from meshserve.model.text.families import Architecture
 from meshserve.sharding.dims import Dim
 
+logger = logging.getLogger(__name__)
+
+# What checkpoints hold as a matter of course, and no model here reads.
+_SPARE = re.compile(r"(_scale|\.inv_freq|^lm_head\.weight)$")
 FLOAT_TYPES = tuple(map(np.dtype, (np.float32, ml_dtypes.bfloat16, np.float16)))
 _POWER_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
 
@@ -44,6 +50,27 @@ class Source:
         return self.declared.dtype == FP8 and self.parts[0].tensor.dtype != FP8
 
 
+def untie_if_different(architecture: Architecture, checkpoint: Checkpoint, readers: Readers) -> Architecture:
+    """A head that was trained apart from the embedding is used, as transformers does, whatever the config says."""
+    names = architecture.stored_names("embed_tokens.weight", Part(()))
+    tied = [checkpoint.tensors[name] for name in names if name in checkpoint.tensors]
+    if len(tied) < 2 or tied[0].shape != tied[1].shape or len(tied[0].shape) != 2:
+        return architecture
+    # Training moves every row of a head, or at least those of the added tokens, which come last.
+    rows, columns = whole(tied[0].shape)
+    samples = [
+        [Target((run, columns), np.empty((len(run), len(columns)), "f4")) for run in (rows[:8], rows[-8:])]
+        for _ in tied
+    ]
+    for tensor, targets in zip(tied, samples, strict=True):
+        for copy in [copy for target in targets for copy in start_copy(tensor, [target], readers)]:
+            readers.wait(copy)
+    if all(np.allclose(a.array, b.array, rtol=2**-7, atol=1e-6) for a, b in zip(*samples, strict=True)):
+        return architecture
+    logger.warning("config.json ties the head to the embedding, but %s differs from it. Using both.", names[1])
+    return replace(architecture, config=replace(architecture.config, tied_head=False))
+
+
 def find_sources(model: nnx.Module, architecture: Architecture, checkpoint: Checkpoint) -> list[Source]:
     sources = []
     for module_path, module in nnx.iter_modules(model):
@@ -56,6 +83,12 @@ def find_sources(model: nnx.Module, architecture: Architecture, checkpoint: Chec
                 if weight.dtype == FP8 and not source.needs_quantizing:
                     assert isinstance(module, Fp8Linear)
                     sources.append(_scale_source(checkpoint, source, module))
+    used = {part.name for source in sources for part in source.parts}
+    if unused := [name for name in checkpoint.tensors if name not in used and not _SPARE.search(name)]:
+        logger.warning(
+            "%s has %d tensors that config.json does not call for, such as %r. They are left out.",
+            checkpoint.listing, len(unused), unused[0],
+        )  # fmt: skip
     # In the order of the files, which is the order that storage reads ahead in.
     return sorted(sources, key=lambda source: _position(source.parts[0].tensor))
 

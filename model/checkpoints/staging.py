@@ -8,18 +8,25 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from meshserve.model.checkpoints.folder import DESCRIPTIONS
 from meshserve.model.checkpoints.manifest import MANIFEST
+from meshserve.model.checkpoints.orbax_files import WEIGHTS
 
 
 def check_destination(destination: Path, *, overwrite: bool) -> None:
-    if destination.is_mount():
-        raise ValueError(f"{destination} is a mount point, which cannot be replaced; name a new folder inside it")
+    if destination.is_mount() or Path.cwd().is_relative_to(destination):
+        kind = "is a mount point" if destination.is_mount() else "holds the working directory"
+        raise ValueError(f"{destination} {kind}, and so cannot be replaced; name a new folder inside it")
     if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
         return
     if not (destination / MANIFEST).is_file():
         raise ValueError(f"{destination} exists and is not a converted checkpoint; name a new folder")
     if not overwrite:
         raise ValueError(f"{destination} already holds a checkpoint; name a new folder, or pass --overwrite")
+    ours = [MANIFEST, WEIGHTS, *DESCRIPTIONS]
+    for path in destination.iterdir():
+        if not any(path.match(pattern.partition("/")[0]) for pattern in ours):
+            raise ValueError(f"{path} is no part of the checkpoint, and --overwrite would delete it; move it away")
 
 
 @contextlib.contextmanager
@@ -42,6 +49,9 @@ def staged(destination: Path, *, overwrite: bool) -> Iterator[Path]:
                 shutil.rmtree(leftover, ignore_errors=True)
             check_destination(destination, overwrite=overwrite)
             new.mkdir()
+            if destination.exists():
+                # It may have been made private.
+                shutil.copymode(destination, new)
             yield new
             for path in (*new.rglob("*"), new):
                 _flush(path)

@@ -62,6 +62,10 @@ def _tensor(storage: Any, dtype: Any, offset: Any, shape: Any, strides: Any, *_:
 _ALLOWED: dict[str, Any] = {
     "collections OrderedDict": lambda: {},
     "torch._utils _rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils _rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    # A tensor with attributes of its own.
+    "torch._tensor _rebuild_from_type_v2": lambda rebuild, _, fields, __: rebuild(*fields),
+    "torch Tensor": None,
     "torch._utils _rebuild_tensor_v2": lambda storage, *fields: _tensor(storage, storage.dtype, *fields),
     "torch._utils _rebuild_tensor_v3": lambda storage, *fields: _tensor(storage, fields[5], *fields),
     **{name: np.dtype(dtype) for name, dtype in _STORAGE_TYPES.items()},

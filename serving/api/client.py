@@ -1,8 +1,10 @@
 """A client for the gRPC service, with the same types as `LLM`. It imports no JAX."""
 
 import contextlib
+import os
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import grpc
@@ -22,10 +24,22 @@ Input = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 class Client:
     """A bad request raises ValueError and a passed `timeout` TimeoutError; other failures are `grpc.RpcError`s."""
 
-    def __init__(self, address: str = "127.0.0.1:50051") -> None:
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        api_key: str | None = None,
+        tls: bool | str | os.PathLike[str] = False,
+    ) -> None:
+        """`tls` is True to trust the usual authorities, or the path of the certificates to trust."""
         self._address = address
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
         options = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 2000)]
-        self._channel = grpc.insecure_channel(address, options)
+        if tls:
+            trusted = grpc.ssl_channel_credentials(None if tls is True else Path(tls).read_bytes())
+            self._channel = grpc.secure_channel(address, trusted, options)
+        else:
+            self._channel = grpc.insecure_channel(address, options)
         self._stub = GenerateServiceStub(self._channel)
 
     def generate(
@@ -39,7 +53,7 @@ class Client:
         """Completes one prompt or answers one conversation."""
         request = _request(prompt, sampling_params, request_id)
         with _python_errors():
-            response = self._stub.Generate(request, timeout=timeout)
+            response = self._stub.Generate(request, timeout=timeout, metadata=self._metadata)
         return wire.result_from_wire(response, request.prompt or None, list(response.prompt_token_ids))
 
     def stream(
@@ -52,7 +66,7 @@ class Client:
     ) -> Generator[RequestOutput, None, None]:
         """Like `generate`, with each result holding only what is new. Closing the stream cancels the request."""
         request = _request(prompt, sampling_params, request_id)
-        call = self._stub.GenerateStream(request, timeout=timeout)
+        call = self._stub.GenerateStream(request, timeout=timeout, metadata=self._metadata)
         prompt_token_ids: list[int] = []
         try:
             with _python_errors():
@@ -64,10 +78,10 @@ class Client:
 
     def abort(self, request_id: str) -> bool:
         """Returns whether a request with that id was running."""
-        return self._stub.Abort(pb.AbortRequest(request_id=request_id)).found
+        return self._stub.Abort(pb.AbortRequest(request_id=request_id), metadata=self._metadata).found
 
     def model_info(self) -> pb.ModelInfo:
-        return self._stub.GetModelInfo(pb.GetModelInfoRequest())
+        return self._stub.GetModelInfo(pb.GetModelInfoRequest(), metadata=self._metadata)
 
     def wait_until_ready(self, timeout: float = 600) -> None:
         """Waits for the server to start and load its model."""

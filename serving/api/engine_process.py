@@ -6,8 +6,10 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -16,17 +18,40 @@ from meshserve.serving.config import EngineConfig
 from meshserve.serving.console import show_logs
 from meshserve.serving.messages import Command, EngineError, EngineInfo, StepReport
 
-Message = EngineInfo | StepReport | EngineError
+# These often go to the whole process group, and it is the front end that decides when to stop.
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+
+
+class Phase(NamedTuple):
+    """What the engine is doing on its way to being ready."""
+
+    name: str
+
+
+Message = Phase | EngineInfo | StepReport | EngineError
 
 
 class EngineProcess:
-    """Calls `receive` from a thread: with EngineInfo once it is warm, then with reports, and last with an error."""
+    """Calls `receive` from a thread: with phases, EngineInfo once it is warm, then reports, and last an error."""
 
-    def __init__(self, config: EngineConfig, folder: ModelFolder, receive: Callable[[Message], object]) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        folder: ModelFolder,
+        receive: Callable[[Message], object],
+        run: Callable[..., None] | None = None,
+    ) -> None:
+        """`run` takes the engine's place in the child, to measure the front end alone."""
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(config, folder, theirs), name="meshserve-engine")
-        self._process.start()
+        self._process = context.Process(target=run or _serve, args=(config, folder, theirs), name="meshserve-engine")
+        # The child inherits the block, which covers its imports. Starting the tracker would lift it.
+        resource_tracker.ensure_running()
+        usual = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            self._process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, usual)
         self.pid = self._process.pid
         theirs.close()
         self._reader = threading.Thread(target=self._read, args=(receive,), daemon=True)
@@ -54,8 +79,7 @@ class EngineProcess:
 
 
 def _serve(config: EngineConfig, folder: ModelFolder, connection: Connection) -> None:
-    # These often go to the whole process group, and it is the front end that decides when to stop.
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+    for stop_signal in _STOP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)
     commands: SimpleQueue[Command] = SimpleQueue()
     threading.Thread(target=_forward_commands, args=(connection, commands), daemon=True).start()
@@ -65,11 +89,13 @@ def _serve(config: EngineConfig, folder: ModelFolder, connection: Connection) ->
 
     from meshserve.serving.engine import Engine
 
+    connection.send(Phase("loading the model"))
     try:
         engine = Engine(config, folder)
     except (ValueError, OSError) as error:
         connection.send(EngineError(str(error)))
         return
+    connection.send(Phase("compiling"))
     engine.runner.warm_up()
     connection.send(engine.info)
     engine.run(commands, connection.send)

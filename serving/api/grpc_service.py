@@ -1,9 +1,9 @@
-"""meshserve.v1.GenerateService over the front end."""
+"""meshserve.v1.GenerateService."""
 
-import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
 
 import grpc
 from grpc.aio import ServicerContext
@@ -11,42 +11,40 @@ from grpc.aio import ServicerContext
 from meshserve.proto import generate_pb2 as pb
 from meshserve.proto import generate_pb2_grpc
 from meshserve.serving.api import wire
+from meshserve.serving.api.keys import REFUSAL, ApiKeys
+from meshserve.serving.api.service import MAX_REQUEST_ID, QueueFull, Service
 from meshserve.serving.frontend import Frontend
 from meshserve.serving.messages import EngineError
 from meshserve.serving.outputs.generation import Generation
 
-_MAX_REQUEST_ID = 256
-
 
 class GenerateService(generate_pb2_grpc.GenerateServiceServicer):
-    def __init__(self, model: str) -> None:
-        self._model = model
-        # None until the engine is ready.
-        self.frontend: Frontend | None = None
-        self._live: set[Generation] = set()
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> pb.GenerateResponse:
-        (response,) = [response async for response in self._respond(request, context, streaming=False)]
-        return response
+        responses = []
+
+        async def keep(response: pb.GenerateResponse) -> None:
+            responses.append(response)
+
+        await self._respond(request, context, keep, streaming=False)
+        return responses[0]
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
-        async with contextlib.aclosing(self._respond(request, context, streaming=True)) as responses:
-            async for response in responses:
-                await context.write(response)
+        await self._respond(request, context, context.write, streaming=True)
 
     async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
-        frontend = await self._ready(context)
-        named = [generation for generation in self._live if generation.request_id == request.request_id]
-        frontend.cancel(named)
-        for generation in named:
-            generation.abort()
-        return pb.AbortResponse(found=bool(named))
+        async with _statuses(context):
+            self._service.ready()
+        return pb.AbortResponse(found=self._service.abort(request.request_id))
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: ServicerContext) -> pb.ModelInfo:
-        frontend = await self._ready(context)
+        async with _statuses(context):
+            frontend = self._service.ready()
         info, load = frontend.builder.info, frontend.load
         return pb.ModelInfo(
-            model=self._model,
+            model=self._service.model_names[0],
             max_model_len=info.max_model_len,
             vocab_size=info.vocab_size,
             eos_token_ids=sorted(frontend.builder.eos_token_ids),
@@ -62,62 +60,72 @@ class GenerateService(generate_pb2_grpc.GenerateServiceServicer):
         )
 
     async def _respond(
-        self, request: pb.GenerateRequest, context: ServicerContext, *, streaming: bool
-    ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        frontend = await self._ready(context)
-        try:
-            # A long prompt takes a while to tokenize, and other streams must not wait for it.
-            generation = await asyncio.to_thread(_prepare, frontend, request)
-        except ValueError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-
-        woken = asyncio.Event()
-        generation.listen(lambda _: woken.set(), streaming=streaming)
-        self._live.add(generation)
-        try:
-            frontend.start([generation])
-            async for response in _responses(generation, woken):
-                yield response
-        except EngineError as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
-        finally:
-            # gRPC cancels this task when the client hangs up or the deadline passes.
-            self._live.remove(generation)
-            frontend.cancel([generation])
-
-    async def _ready(self, context: ServicerContext) -> Frontend:
-        if self.frontend is None:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the model is still loading")
-        return self.frontend
+        self,
+        request: pb.GenerateRequest,
+        context: ServicerContext,
+        write: Callable[[pb.GenerateResponse], Awaitable[None]],
+        *,
+        streaming: bool,
+    ) -> None:
+        """gRPC cancels this when the client hangs up or the deadline passes."""
+        usage, structured = pb.Usage(), request.sampling.HasField("structured_outputs")
+        started = self._service.call(
+            lambda frontend: _prepare(frontend, request), streaming=streaming, structured=structured
+        )
+        async with _statuses(context), started as call:
+            async for _, result in call:
+                response = wire.result_to_wire(result, call.generations[0].requests[0].params)
+                if not usage.prompt_tokens:
+                    response.prompt_token_ids.extend(result.prompt_token_ids)
+                usage.prompt_tokens, usage.cached_tokens = len(result.prompt_token_ids), result.num_cached_tokens
+                usage.completion_tokens += sum(len(output.token_ids) for output in result.outputs)
+                response.usage.CopyFrom(usage)
+                await write(response)
 
 
-def _prepare(frontend: Frontend, request: pb.GenerateRequest) -> Generation:
+class RequireKey(grpc.aio.ServerInterceptor):
+    """Of every call but health checks."""
+
+    def __init__(self, keys: ApiKeys) -> None:
+        self._keys = keys
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        authorization = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
+        if handler_call_details.method.startswith("/grpc.health.") or self._keys.admit(authorization.encode()):
+            return await continuation(handler_call_details)
+
+        async def refuse(requests: Any, context: ServicerContext) -> None:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSAL)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+@contextlib.asynccontextmanager
+async def _statuses(context: ServicerContext) -> AsyncIterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        # A client refuses a status of more than a few kilobytes.
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000])
+    except QueueFull as error:
+        await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+    except EngineError as error:
+        await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+
+
+def _prepare(frontend: Frontend, request: pb.GenerateRequest) -> list[Generation]:
     given = [name for name in ("prompt", "prompt_token_ids", "messages") if getattr(request, name)]
     if not given:
         raise ValueError("the prompt is empty: set one of prompt, prompt_token_ids and messages")
     if len(given) > 1:
         raise ValueError(f"set only one of {' and '.join(given)}")
-    if len(request.request_id) > _MAX_REQUEST_ID:
-        raise ValueError(f"request_id is longer than {_MAX_REQUEST_ID} characters")
+    if len(request.request_id) > MAX_REQUEST_ID:
+        raise ValueError(f"request_id is longer than {MAX_REQUEST_ID} characters")
     builder = frontend.builder
     params = wire.params_from_wire(request.sampling, builder.model_defaults)
     if request.messages:
         prompt = builder.chat([{"role": message.role, "content": message.content} for message in request.messages])
     else:
         prompt = builder.prompt(request.prompt or {"prompt_token_ids": request.prompt_token_ids})
-    return frontend.prepare(request.request_id or uuid.uuid4().hex, prompt, params)
-
-
-async def _responses(generation: Generation, woken: asyncio.Event) -> AsyncIterator[pb.GenerateResponse]:
-    usage, finished = pb.Usage(), False
-    while not finished:
-        await woken.wait()
-        woken.clear()
-        if result := generation.take():
-            response, finished = wire.result_to_wire(result, generation.requests[0].params), result.finished
-            if not usage.prompt_tokens:
-                response.prompt_token_ids.extend(result.prompt_token_ids)
-            usage.prompt_tokens, usage.cached_tokens = len(result.prompt_token_ids), result.num_cached_tokens
-            usage.completion_tokens += sum(len(output.token_ids) for output in result.outputs)
-            response.usage.CopyFrom(usage)
-            yield response
+    prompt = prompt._replace(cache_salt=request.cache_salt)
+    return [frontend.prepare(request.request_id or uuid.uuid4().hex, prompt, params)]

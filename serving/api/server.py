@@ -2,93 +2,115 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
-
-import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from collections.abc import Callable
+from typing import Any
 
 from meshserve.model.checkpoints.folder import ModelFolder
-from meshserve.proto import generate_pb2, generate_pb2_grpc
-from meshserve.serving.api.engine_process import EngineProcess, Message
-from meshserve.serving.api.grpc_service import GenerateService
+from meshserve.serving.api.config import ServerConfig
+from meshserve.serving.api.engine_process import EngineProcess, Message, Phase
+from meshserve.serving.api.listeners import GrpcListener, HttpListener
+from meshserve.serving.api.service import FAILED, READY, STOPPING, Service
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.frontend import Frontend
 from meshserve.serving.inputs.requests import RequestBuilder
 from meshserve.serving.inputs.tokenizer import Tokenizer
-from meshserve.serving.messages import EngineError, EngineInfo
+from meshserve.serving.messages import EngineError, EngineInfo, StepReport
 
 logger = logging.getLogger(__name__)
 
-_SERVICE_NAME = generate_pb2.DESCRIPTOR.services_by_name["GenerateService"].full_name
-_MAX_REQUEST_BYTES = 32 << 20
-_DRAIN_SECONDS = 30
 
-
-def serve(config: EngineConfig, host: str, port: int) -> None:
+def serve(config: EngineConfig, server_config: ServerConfig, start_engine: Callable[..., Any] = EngineProcess) -> None:
     """Returns after SIGINT or SIGTERM. Raises EngineError if the engine fails."""
     folder = config.open_folder()
-    asyncio.run(_serve(config, folder, f"[{host}]" if ":" in host and not host.startswith("[") else host, port))
+
+    async def run() -> None:
+        await _Server(config, folder, Service(server_config, config.model)).run(start_engine)
+
+    # Unlike asyncio.run, this does not wait for a thread that is still reading the tokenizer or a schema.
+    asyncio.new_event_loop().run_until_complete(run())
 
 
-async def _serve(config: EngineConfig, folder: ModelFolder, host: str, port: int) -> None:
-    # By default gRPC lets a second server share the port, and splits the calls between them.
-    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", _MAX_REQUEST_BYTES)]
-    server = grpc.aio.server(options=options)
-    service, checker = GenerateService(config.model), health.aio.HealthServicer()
-    generate_pb2_grpc.add_GenerateServiceServicer_to_server(service, server)
-    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-    reflection.enable_server_reflection([_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    try:
-        port = server.add_insecure_port(f"{host}:{port}")
-    except RuntimeError:
-        raise ValueError(f"cannot listen on {host}:{port}: the port is in use, or the host is not this one") from None
+class _Server:
+    def __init__(self, config: EngineConfig, folder: ModelFolder, service: Service) -> None:
+        self._config, self._folder, self._service = config, folder, service
+        self._http, self._grpc = HttpListener(service), GrpcListener(service)
+        addresses = {"HTTP": self._http.address, "gRPC": self._grpc.address}
+        self._addresses = ", ".join(f"{name} on {address}" for name, address in addresses.items() if address)
+        if not self._addresses:
+            raise ValueError(f"cannot listen on {service.config.host}: set --port and --grpc-port to free ports")
+        self._messages = asyncio.Queue[Message]()
+        # Signals, and the end of the relay.
+        self._stops = asyncio.Queue[object]()
 
-    loop, messages = asyncio.get_running_loop(), asyncio.Queue[Message]()
-    engine = EngineProcess(config, folder, lambda message: loop.call_soon_threadsafe(messages.put_nowait, message))
+    async def run(self, start_engine: Callable[..., Any]) -> None:
+        loop = asyncio.get_running_loop()
+        for stop_signal in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(stop_signal, self._stops.put_nowait, stop_signal)
+        engine = start_engine(
+            self._config, self._folder, lambda message: loop.call_soon_threadsafe(self._messages.put_nowait, message)
+        )
+        with contextlib.closing(engine):
+            await self._grpc.set_health(serving=False)
+            await self._grpc.server.start()
+            http, sweeper = map(asyncio.create_task, (self._http.listen(), self._service.drop_stalled_readers()))
+            logger.info("Listening: %s. Loading the model in engine process %s.", self._addresses, engine.pid)
+            relay = asyncio.create_task(self._relay(engine))
+            relay.add_done_callback(self._stops.put_nowait)
+            await self._stops.get()
 
-    async def set_health(status: health_pb2.HealthCheckResponse.ServingStatus) -> None:
-        for name in ("", _SERVICE_NAME):
-            await checker.set(name, status)
+            self._service.phase = FAILED if relay.done() else STOPPING
+            await self._grpc.set_health(serving=False)
+            if not relay.done():
+                await self._drain()
+            if self._service.frontend:
+                self._service.frontend.receive(EngineError("the server is stopping"))
+            # Each allows a second for the last replies to be sent.
+            self._http.should_exit = True
+            await asyncio.gather(http, self._grpc.server.stop(1))
+            sweeper.cancel()
+            if not relay.cancel():
+                relay.result()
 
-    async def relay() -> None:
-        tokenizer = await asyncio.to_thread(Tokenizer.open, config, folder)
+    async def _relay(self, engine: EngineProcess) -> None:
+        service = self._service
+        tokenizer = await asyncio.to_thread(Tokenizer.open, self._config, self._folder)
         while True:
-            message = await messages.get()
-            if isinstance(message, EngineInfo):
-                service.frontend = Frontend(RequestBuilder(config, folder, tokenizer, message), engine.send)
-                await set_health(health_pb2.HealthCheckResponse.SERVING)
-                logger.info("Ready: gRPC on %s:%d.", host, port)
-            elif service.frontend:
-                service.frontend.receive(message)
-            if isinstance(message, EngineError):
-                raise message
+            match message := await self._messages.get():
+                case StepReport() if service.frontend:
+                    service.metrics.step(message)
+                    service.frontend.receive(message)
+                case Phase(name) if service.phase != STOPPING:
+                    service.phase = name
+                case EngineInfo() if service.phase != STOPPING:
+                    await self._open(
+                        Frontend(RequestBuilder(self._config, self._folder, tokenizer, message), engine.send)
+                    )
+                case EngineError():
+                    if service.frontend:
+                        service.frontend.receive(message)
+                    raise message
 
-    stops = asyncio.Queue[object]()
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(stop_signal, stops.put_nowait, stop_signal)
-    with contextlib.closing(engine):
-        await set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
-        await server.start()
-        logger.info("Listening on %s:%d. Loading the model in engine process %s.", host, port, engine.pid)
-        relaying = asyncio.create_task(relay())
-        relaying.add_done_callback(stops.put_nowait)
-        await stops.get()
+    async def _open(self, frontend: Frontend) -> None:
+        # Reading the vocabulary holds the interpreter, so it is done before there is anyone to hold up. If it fails,
+        # the requests that need it will say why.
+        with contextlib.suppress(ValueError):
+            frontend.share_vocabulary()
+            _ = frontend.builder.grammars.tokenizer
+        # A full collection would otherwise walk every imported module, pausing all streams.
+        gc.freeze()
+        self._service.frontend, self._service.phase = frontend, READY
+        self._service.metrics.num_pages = frontend.builder.info.num_pages
+        await self._grpc.set_health(serving=True)
+        logger.info("Ready: %s.", self._addresses)
 
-        await checker.enter_graceful_shutdown()
-        if not relaying.done():
-            logger.info("Stopping. Open requests have %d s to finish, or until the next signal.", _DRAIN_SECONDS)
-            await _drain(server, service, stops)
-        # Long enough for the last replies to be sent.
-        await server.stop(1)
-        if not relaying.cancel():
-            relaying.result()
-
-
-async def _drain(server: grpc.aio.Server, service: GenerateService, stops: asyncio.Queue[object]) -> None:
-    """Takes no new calls, and fails those that outlast the time allowed or the operator's patience."""
-    waits = [asyncio.ensure_future(waiting) for waiting in (server.stop(_DRAIN_SECONDS + 1), stops.get())]
-    await asyncio.wait(waits, timeout=_DRAIN_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-    if service.frontend:
-        service.frontend.receive(EngineError("the server is stopping"))
+    async def _drain(self) -> None:
+        """Waits for open requests, until the time allowed or the operator's patience runs out."""
+        seconds = self._service.config.shutdown_timeout
+        logger.info("Stopping. Open requests have %g s to finish, or until the next signal.", seconds)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._service.calls and self._stops.empty():
+                    await asyncio.sleep(0.02)

@@ -5,16 +5,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshserve.proto import generate_pb2 as pb
+from meshserve.serving.constraints.params import StructuredOutputsParams
 from meshserve.serving.outputs.types import CompletionOutput, Logprob, RequestOutput
 from meshserve.serving.sampling_params import SamplingParams, checked_copy
 
 
 def params_to_wire(params: SamplingParams) -> pb.SamplingParams:
-    return pb.SamplingParams(**dataclasses.asdict(checked_copy(params)))
+    fields = dataclasses.asdict(checked_copy(params))
+    del fields["guided_decoding"]
+    return pb.SamplingParams(**fields)
 
 
 def params_from_wire(message: pb.SamplingParams, model_defaults: Mapping[str, Any]) -> SamplingParams:
-    given = {field.name: value for field, value in message.ListFields()}
+    given = _set_fields(message)
+    if "structured_outputs" in given:
+        given["structured_outputs"] = StructuredOutputsParams(**_set_fields(message.structured_outputs))
     return SamplingParams(**{"max_tokens": None, **model_defaults, **given})
 
 
@@ -41,6 +46,10 @@ def result_from_wire(message: pb.GenerateResponse, prompt: str | None, prompt_to
         finished=message.finished,
         num_cached_tokens=message.usage.cached_tokens,
     )
+
+
+def _set_fields(message: Any) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}
 
 
 def _output_to_wire(output: CompletionOutput, params: SamplingParams) -> pb.CompletionOutput:

@@ -1,1 +1,1 @@
-"""Offline benchmarks, set against what the machine can do."""
+"""Benchmarks: offline, against what the machine can do, and of a running server."""

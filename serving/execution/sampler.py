@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from meshserve.serving.execution.settings import GENERATED_ONCE, LARGEST_LOGIT, SETTING_NAMES, SETTINGS, STOPS
 
@@ -31,9 +31,14 @@ def unpack_settings(packed: Int[Array, "rows fields"]) -> Settings:
     return {name: lax.bitcast_convert_type(packed[:, i], SETTINGS[name]) for i, name in enumerate(SETTING_NAMES)}
 
 
-def sample(logits: Float[Array, "rows vocab"], history: History, settings: Settings) -> Int[Array, " rows"]:
+def sample(
+    logits: Float[Array, "rows vocab"], history: History, settings: Settings, masks: UInt32[Array, "rows words"]
+) -> Int[Array, " rows"]:
+    """`masks` has a bit set for each token that a row may take."""
     column = {name: values[:, None] for name, values in settings.items()}
     logits = lax.cond(settings["uses_history"].any(), lambda: _adjust(logits, history, column), lambda: logits)
+    allowed = (masks[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(len(masks), -1)[:, : logits.shape[1]]
+    logits = jnp.where(allowed > 0, logits, -jnp.inf)
 
     greedy = column["temperature"] == 0
     gaps = logits.max(axis=1, keepdims=True) - logits

@@ -47,11 +47,6 @@ def uses_history(request: TokenRequest) -> bool:
     return bool(penalized or params.logit_bias or params.min_tokens)
 
 
-def needs_sampler(request: TokenRequest) -> bool:
-    """False where the most likely token is the answer."""
-    return request.params.temperature >= _GREEDY_BELOW or uses_history(request)
-
-
 def settings_row(request: TokenRequest, slot: int, vocab_size: int) -> tuple[float, ...]:
     params = request.params
     greedy = params.temperature < _GREEDY_BELOW

@@ -13,7 +13,7 @@ from meshserve.model.checkpoints.dummy import random_weights
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.loading import load_weights
 from meshserve.model.checkpoints.readers import Readers
-from meshserve.model.checkpoints.sources import find_sources
+from meshserve.model.checkpoints.sources import find_sources, untie_if_different
 from meshserve.model.layers.fp8_linear import Fp8Linear
 from meshserve.model.layers.weight import Placement
 from meshserve.model.text.decoder import Decoder
@@ -47,8 +47,8 @@ def start_runner(config: EngineConfig, folder: ModelFolder) -> tuple[Runner, Eng
         sources = None
         if config.load_format != "dummy":
             checkpoint = open_checkpoint(folder, config.load_format, readers)
-            if architecture.quantization:
-                declared = architecture.declare(declared.place, checkpoint)
+            architecture = untie_if_different(architecture, checkpoint, readers)
+            declared = architecture.declare(declared.place, checkpoint)
             sources = find_sources(declared, architecture, checkpoint)
         capacity = MemoryPlan(architecture, declared, config, described).settle()
 

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int
 from meshserve.kernels_pallas.paged import KVPages, PagedAttention, PagedRows
 from meshserve.model.layers.attention import PagedBatch
 from meshserve.model.text.decoder import Decoder
+from meshserve.serving.constraints.masks import mask_words
 from meshserve.serving.execution import sampler
 from meshserve.serving.execution.packing import ON_DEVICE, StepLayout
 from meshserve.serving.execution.sampler import History, Scores
@@ -100,16 +101,19 @@ class Steps:
         return _lower(pick, last_tokens, self._head_weights, state.hidden, self._shape(2, rows), gives=gives)
 
     def sample(self, rows: int) -> Lowered:
-        def sample(state: tuple[Array, History], logits: Array, packed: Array) -> tuple[tuple[Array, History], Array]:
+        def sample(
+            state: tuple[Array, History], logits: Array, packed: Array, masks: Array
+        ) -> tuple[tuple[Array, History], Array]:
             (last_tokens, history), settings = state, sampler.unpack_settings(packed)
-            token_ids = sampler.sample(self._whole(logits), history, settings)
+            token_ids = sampler.sample(self._whole(logits), history, settings, masks)
             marks = history.marks.at[settings["slot"], token_ids].add(GENERATED_ONCE, mode="drop")
             last_tokens = last_tokens.at[settings["slot"]].set(token_ids, mode="drop")
             return (last_tokens, history._replace(marks=marks)), token_ids
 
         state = self.state_shapes.last_tokens, self.state_shapes.history
         settings = self._shape(rows, len(SETTING_NAMES))
-        return _lower(sample, state, self._logits(rows), settings, gives=(state, self._shape(rows)))
+        masks = self._shape(rows, mask_words(self.vocab_size), dtype=jnp.uint32)
+        return _lower(sample, state, self._logits(rows), settings, masks, gives=(state, self._shape(rows)))
 
     def score(self, rows: int) -> Lowered:
         def score(logits: Array, token_ids: Array) -> Scores:

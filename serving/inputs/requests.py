@@ -6,13 +6,15 @@ import itertools
 import random
 import reprlib
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving import checks
 from meshserve.serving.config import EngineConfig
+from meshserve.serving.constraints.grammars import Grammars, grammar_text
 from meshserve.serving.inputs.tokenizer import Tokenizer
-from meshserve.serving.messages import EngineInfo, TokenRequest
+from meshserve.serving.messages import Constraints, EngineInfo, TokenRequest, Vocabulary
 from meshserve.serving.sampling_params import SamplingParams, checked_copy
 
 # From generation_config.json's names to ours.
@@ -23,6 +25,7 @@ _MODEL_DEFAULTS["max_new_tokens"] = "max_tokens"
 class Prompt(NamedTuple):
     text: str | None
     token_ids: list[int]
+    cache_salt: str | None = None
 
 
 class RequestBuilder:
@@ -35,42 +38,55 @@ class RequestBuilder:
         self.eos_token_ids = frozenset(
             token for token in _eos_token_ids(folder, tokenizer) if 0 <= token < info.vocab_size
         )
-        stored = folder.generation_config
+        stored = folder.generation_config if config.generation_config == "auto" else {}
+        stored = stored | (config.override_generation_config or {})
         self.model_defaults = {
             ours: stored[name] for name, ours in _MODEL_DEFAULTS.items() if stored.get(name) is not None
         }
         self._ids = itertools.count()
         self._seeds = random.Random(config.seed)
 
-    def prompt(self, prompt: Any) -> Prompt:
-        """Takes a string, {"prompt": ...} or {"prompt_token_ids": ...}."""
-        if isinstance(prompt, str):
-            return self._encode(prompt, add_special_tokens=True)
-        if isinstance(prompt, Mapping) and set(prompt) <= {"prompt", "prompt_token_ids"}:
-            if "prompt_token_ids" in prompt:
-                return self._checked(prompt.get("prompt"), checks.items("prompt_token_ids", prompt["prompt_token_ids"]))
-            if isinstance(prompt.get("prompt"), str):
-                return self.prompt(prompt["prompt"])
+    def prompt(self, prompt: Any, *, add_special_tokens: bool = True, keep_last: int | None = None) -> Prompt:
+        """Takes a string, {"prompt": ...} or {"prompt_token_ids": ...}. `keep_last` cuts it to that many tokens."""
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if isinstance(fields, Mapping) and set(fields) <= {"prompt", "prompt_token_ids", "cache_salt"}:
+            text, salt = fields.get("prompt"), fields.get("cache_salt")
+            if not isinstance(salt, str | None):
+                raise ValueError(f"cache_salt must be a string, not {reprlib.repr(salt)}")
+            if "prompt_token_ids" in fields:
+                token_ids = checks.items("prompt_token_ids", fields["prompt_token_ids"])
+                return self._checked(Prompt(text, token_ids, salt), keep_last)
+            if isinstance(text, str):
+                return self._checked(Prompt(text, self._encode(text, add_special_tokens, keep_last), salt), keep_last)
         raise ValueError(f'a prompt must be a string or {{"prompt_token_ids": [...]}}, not {reprlib.repr(prompt)}')
 
     def chat(self, messages: Any, **template_options: Any) -> Prompt:
+        return self.prompt(self.render_chat(messages, **template_options), add_special_tokens=False)
+
+    def render_chat(self, messages: Any, **template_options: Any) -> str:
         options = {"add_generation_prompt": True} | template_options
-        return self._encode(self.require_tokenizer("chat").render_chat(messages, **options), add_special_tokens=False)
+        return self.require_tokenizer("chat").render_chat(messages, **options)
 
     def requests(self, prompt: Prompt, params: SamplingParams) -> list[TokenRequest]:
         """One for each of the `n` samples."""
         params = checked_copy(params)
         self._check_params(params)
         room = self.info.max_model_len - len(prompt.token_ids)
-        max_tokens = min(params.max_tokens or room, room)
+        if not room and params.max_tokens != 0:
+            raise self._too_long(prompt)
+        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        if params.structured_outputs:
+            # Only its grammar may end such an output, or one that had finished could be invalid.
+            params = dataclasses.replace(params, stop=None, stop_token_ids=None, ignore_eos=False)
         stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self.eos_token_ids)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        salt = hashlib.sha256(ascii(prompt.cache_salt).encode()).digest()[:16] if prompt.cache_salt else b""
+        shared = TokenRequest(0, prompt.token_ids, params, 0, max_tokens, stop_ids, self._constraints(params), salt)
         # The first sample scores the prompt, which leaves the others free to share its pages.
         unscored = params if params.prompt_logprobs is None else dataclasses.replace(params, prompt_logprobs=None)
-        samples = [params] + [unscored] * (params.n - 1)
         return [
-            TokenRequest(next(self._ids), prompt.token_ids, sample, _sample_seed(seed, index), max_tokens, stop_ids)
-            for index, sample in enumerate(samples)
+            dataclasses.replace(shared, id=next(self._ids), params=sample, seed=_sample_seed(seed, index))
+            for index, sample in enumerate([params] + [unscored] * (params.n - 1))
         ]
 
     def require_tokenizer(self, purpose: str = "text") -> Tokenizer:
@@ -78,37 +94,68 @@ class RequestBuilder:
             raise ValueError(f"{purpose} needs a tokenizer, and none is loaded: only token ids can go in and out")
         return self.tokenizer
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> Prompt:
+    @cached_property
+    def grammars(self) -> Grammars:
+        backend = self.require_tokenizer("structured output").backend
+        if not self.eos_token_ids:
+            raise ValueError("structured output needs an end-of-text token, and the model names none")
+        size = max(self.info.vocab_size, backend.get_vocab_size())
+        return Grammars(Vocabulary(backend.to_str(), size, tuple(sorted(self.eos_token_ids))))
+
+    def _constraints(self, params: SamplingParams) -> Constraints | None:
+        grammar = None
+        if params.structured_outputs:
+            try:
+                # The engine compiles it again. Here, a fault can still be answered as a bad request.
+                self.grammars.matcher(grammar := grammar_text(params.structured_outputs))
+            except ValueError as error:
+                raise ValueError(f"structured_outputs cannot be compiled: {' '.join(str(error).split())}") from None
+        banned = [
+            self.require_tokenizer("bad_words").encode(spelling, None, add_special_tokens=False)
+            for word in params.bad_words or ()
+            for spelling in (word.lstrip(), f" {word.lstrip()}")
+        ]
+        banned = [sequence for sequence in banned if sequence and max(sequence) < self.info.vocab_size]
+        allowed = list(params.allowed_token_ids or ())
+        return Constraints(grammar, allowed or None, banned) if grammar or allowed or banned else None
+
+    def _encode(self, text: str, add_special_tokens: bool, keep_last: int | None) -> list[int]:
         if not text:
             raise ValueError("the prompt is empty")
-        tokenizer = self.require_tokenizer("a text prompt")
-        return self._checked(
-            text, tokenizer.encode(text, self.info.max_model_len, add_special_tokens=add_special_tokens)
+        limit = None if keep_last else self.info.max_model_len
+        return self.require_tokenizer("a text prompt").encode(text, limit, add_special_tokens=add_special_tokens)
+
+    def _checked(self, prompt: Prompt, keep_last: int | None) -> Prompt:
+        if keep_last and len(prompt.token_ids) > keep_last:
+            prompt = Prompt(None, prompt.token_ids[-keep_last:], prompt.cache_salt)
+        if not prompt.token_ids:
+            raise ValueError("the prompt is empty")
+        if len(prompt.token_ids) > self.info.max_model_len:
+            raise self._too_long(prompt)
+        if set(map(type, prompt.token_ids)) != {int}:
+            prompt = prompt._replace(
+                token_ids=[checks.integer("a token id in the prompt", t) for t in prompt.token_ids]
+            )
+        self.check_in_vocabulary("the prompt", prompt.token_ids)
+        return prompt
+
+    def _too_long(self, prompt: Prompt) -> ValueError:
+        return ValueError(
+            f"the prompt has {len(prompt.token_ids):,} tokens, which leaves no room for output "
+            f"within max_model_len of {self.info.max_model_len:,}"
         )
 
-    def _checked(self, text: str | None, token_ids: list[Any]) -> Prompt:
-        if not token_ids:
-            raise ValueError("the prompt is empty")
-        if len(token_ids) >= self.info.max_model_len:
-            raise ValueError(
-                f"the prompt has {len(token_ids):,} tokens, which leaves no room for output "
-                f"within max_model_len of {self.info.max_model_len:,}"
-            )
-        if set(map(type, token_ids)) != {int}:
-            token_ids = [checks.integer("a token id in the prompt", token) for token in token_ids]
-        self._check_in_vocabulary("the prompt", token_ids)
-        return Prompt(text, token_ids)
-
     def _check_params(self, params: SamplingParams) -> None:
-        self._check_in_vocabulary("stop_token_ids", params.stop_token_ids)
-        self._check_in_vocabulary("logit_bias", params.logit_bias)
+        self.check_in_vocabulary("stop_token_ids", params.stop_token_ids)
+        self.check_in_vocabulary("logit_bias", params.logit_bias)
+        self.check_in_vocabulary("allowed_token_ids", params.allowed_token_ids)
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self._max_logprobs:
                 raise ValueError(f"{name} is {getattr(params, name)}, but max_logprobs is {self._max_logprobs}")
         if params.stop:
             self.require_tokenizer("stop")
 
-    def _check_in_vocabulary(self, name: str, token_ids: Any) -> None:
+    def check_in_vocabulary(self, name: str, token_ids: Any) -> None:
         for token in (min(token_ids), max(token_ids)) if token_ids else ():
             if not 0 <= token < self.info.vocab_size:
                 raise ValueError(f"{name} has token id {token}, outside the vocabulary of {self.info.vocab_size:,}")

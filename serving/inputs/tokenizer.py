@@ -1,8 +1,11 @@
 """Text and conversations to token ids, through the model's own tokenizer and chat template."""
 
 import copy
+import functools
 import os
+import re
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -11,7 +14,13 @@ from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.inputs.conversation import read_conversation
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+MAX_CHARACTERS = 16 << 20
+# A byte-level vocabulary spells printable bytes as themselves, and the others as the characters from 256 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
 
 
 class Tokenizer:
@@ -39,22 +48,33 @@ class Tokenizer:
         # A SentencePiece token loses its leading space at the start of a text, so output is decoded after this one.
         self.lead_token_id: int = self.backend.encode("a", add_special_tokens=False).ids[-1]
         self._lead_length = len(self.backend.decode([self.lead_token_id]))
+        self.special_ids = {
+            number for number, token in self.backend.get_added_tokens_decoder().items() if token.special
+        }
+        self.token_text = functools.cache(lambda token_id: self.decode([token_id]))
 
     @classmethod
     def open(cls, config: EngineConfig, model_folder: ModelFolder) -> "Tokenizer | None":
         if config.skip_tokenizer_init:
             return None
         folder = model_folder
-        if config.tokenizer:
-            folder = ModelFolder(config.tokenizer, None, config.download_dir, config.load_timeout)
-        if any(map(folder.has, _VOCABULARY_FILES)):
-            return cls(folder)
+        if config.tokenizer or config.tokenizer_revision:
+            name = config.tokenizer or config.model
+            folder = ModelFolder(name, config.tokenizer_revision, config.download_dir, config.load_timeout)
+        if any(map(folder.has, VOCABULARY_FILES)):
+            tokenizer = cls(folder)
+            if config.chat_template:
+                tokenizer._use_template(config.chat_template)
+            return tokenizer
         if config.load_format == "dummy" and not config.tokenizer:
             return None
         raise ValueError(f"{folder.path} has no tokenizer.json; name one with tokenizer, or set skip_tokenizer_init")
 
-    def encode(self, text: str, max_tokens: int, *, add_special_tokens: bool) -> list[int]:
-        if len(text) > max_tokens and len(text) > max_tokens * self._longest_token:
+    def encode(self, text: str, max_tokens: int | None, *, add_special_tokens: bool) -> list[int]:
+        """`max_tokens` spares the work on a text that cannot be short enough."""
+        if len(text) > MAX_CHARACTERS:
+            raise ValueError(f"the prompt has {len(text):,} characters, but the limit is {MAX_CHARACTERS:,}")
+        if max_tokens and len(text) > max_tokens and len(text) > max_tokens * self._longest_token:
             raise ValueError(f"the prompt has {len(text):,} characters, too many for max_model_len of {max_tokens:,}")
         try:
             text.encode()
@@ -70,12 +90,36 @@ class Tokenizer:
             raise ValueError("this model has no chat template; send a plain prompt instead")
         try:
             return self.pretrained.apply_chat_template(conversation, tokenize=False, **template_options)
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise ValueError(f"the chat template rejected the messages: {error}") from None
 
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool = False) -> str:
         """The tokens as they read inside a text."""
         return self.backend.decode([self.lead_token_id, *token_ids], skip_special_tokens)[self._lead_length :]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Also of a token that is only part of a character."""
+        if "\ufffd" not in (text := self.token_text(token_id)):
+            return text.encode()
+        piece = self.backend.id_to_token(token_id) or ""
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else text.encode()
+
+    def _use_template(self, given: str) -> None:
+        """`given` is a template, or the path of one."""
+        if "{" not in given:
+            try:
+                given = Path(given).expanduser().read_text(encoding="utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                raise ValueError(f"chat_template is not a template, nor a file that holds one: {error}") from None
+        self.pretrained.chat_template = given
+        try:
+            self.pretrained.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(f"chat_template has a mistake on line {error.lineno}: {error.message}") from None
+        except jinja2.TemplateError:
+            pass  # It may well want another conversation.
 
     @cached_property
     def _longest_token(self) -> int:

@@ -11,7 +11,7 @@ from meshserve.serving.outputs.types import CompletionOutput, Logprob
 
 class Completion:
     def __init__(self, index: int, request: TokenRequest, tokenizer: Tokenizer | None) -> None:
-        self._index, self._params, self._tokenizer = index, request.params, tokenizer
+        self._index, self._request, self._params, self._tokenizer = index, request, request.params, tokenizer
         skip_special = request.params.skip_special_tokens
         self._detokenizer = tokenizer and Detokenizer(tokenizer, skip_special_tokens=skip_special)
         self._stops = StopStrings(request.params.stop or (), keep_stop=request.params.include_stop_str_in_output)
@@ -19,8 +19,11 @@ class Completion:
         self._cumulative_logprob = None if request.params.logprobs is None else 0.0
 
     def add(self, update: TokenUpdate) -> CompletionOutput:
+        if not self._request.max_tokens:
+            return self.end("length")
         self._generated += 1
-        finish_reason, stopped_by_token = update.finish_reason, update.finish_reason == "stop"
+        finish_reason = update.finish_reason
+        stopped_by_token = finish_reason == "stop" and update.token_id in self._request.stop_token_ids
         text = ""
         if self._detokenizer:
             if self._params.include_stop_str_in_output or not stopped_by_token:
@@ -45,10 +48,10 @@ class Completion:
             self._index, text, [update.token_id], self._cumulative_logprob, logprobs, finish_reason, stop_reason
         )
 
-    def abort(self) -> CompletionOutput:
+    def end(self, finish_reason: str) -> CompletionOutput:
         text = self._stops.flush() + (self._detokenizer.flush() if self._detokenizer else "")
         logprobs: list[dict[int, Logprob]] | None = None if self._cumulative_logprob is None else []
-        return CompletionOutput(self._index, text, [], self._cumulative_logprob, logprobs, "abort")
+        return CompletionOutput(self._index, text, [], self._cumulative_logprob, logprobs, finish_reason)
 
 
 def logprob_entry(scores: TokenScores, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
@@ -57,7 +60,7 @@ def logprob_entry(scores: TokenScores, tokenizer: Tokenizer | None) -> dict[int,
         entry[token_id] = Logprob(logprob, rank)
     if tokenizer:
         for token_id, item in entry.items():
-            item.decoded_token = tokenizer.decode([token_id])
+            item.decoded_token = tokenizer.token_text(token_id)
     return entry
 
 

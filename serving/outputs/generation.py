@@ -3,7 +3,7 @@ from collections.abc import Callable
 
 from meshserve.serving.inputs.requests import Prompt
 from meshserve.serving.inputs.tokenizer import Tokenizer
-from meshserve.serving.messages import EngineError, TokenRequest, TokenUpdate
+from meshserve.serving.messages import TokenRequest, TokenUpdate
 from meshserve.serving.outputs.completion import Completion, join, logprob_entry
 from meshserve.serving.outputs.types import CompletionOutput, Logprob, RequestOutput
 
@@ -15,13 +15,15 @@ class Generation:
         self, request_id: str, prompt: Prompt, requests: list[TokenRequest], tokenizer: Tokenizer | None
     ) -> None:
         self.request_id, self.requests = request_id, requests
-        self._prompt, self._tokenizer = prompt, tokenizer
+        self.prompt, self._tokenizer = prompt, tokenizer
         self._open = {request.id: Completion(index, request, tokenizer) for index, request in enumerate(requests)}
         self._pieces: deque[CompletionOutput] = deque()
         self._finishes_taken = 0
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        # They come first in a stream, whichever sample does.
+        self._awaits_prompt_logprobs = requests[0].params.prompt_logprobs is not None
         self._cached_tokens = 0
-        self._error: EngineError | None = None
+        self._error: Exception | None = None
         self._wake: Callable[[Generation], object] = lambda _: None
         self._streaming = False
 
@@ -35,22 +37,25 @@ class Generation:
             self._cached_tokens = update.cached_tokens
         if update.prompt_scores is not None:
             self._prompt_logprobs = [None, *(logprob_entry(scores, self._tokenizer) for scores in update.prompt_scores)]
+            self._awaits_prompt_logprobs = False
         piece = self._open[update.request_id].add(update)
         self._offer(update.request_id, piece)
         return piece.finished()
 
     def abort(self) -> None:
         for request_id, completion in list(self._open.items()):
-            self._offer(request_id, completion.abort())
+            self._offer(request_id, completion.end("abort"))
 
-    def fail(self, error: EngineError) -> None:
+    def fail(self, error: Exception) -> None:
         self._error = error
         self._wake(self)
 
     def take(self) -> RequestOutput | None:
         """What is new since the last call, if anything. A slow reader gets larger pieces, not a longer queue."""
         if self._error:
-            raise EngineError(str(self._error))
+            raise type(self._error)(str(self._error))
+        if self._awaits_prompt_logprobs and self.requests[0].id in self._open:
+            return None
         by_index = defaultdict(list)
         for _ in range(len(self._pieces)):
             piece = self._pieces.popleft()
@@ -59,11 +64,9 @@ class Generation:
             return None
         outputs = [join(by_index[index]) for index in sorted(by_index)]
         self._finishes_taken += sum(output.finished() for output in outputs)
-        prompt_logprobs = None
-        if 0 in by_index:
-            prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+        prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
         finished = self._finishes_taken == len(self.requests)
-        text, token_ids = self._prompt
+        text, token_ids, _ = self.prompt
         return RequestOutput(self.request_id, text, token_ids, prompt_logprobs, outputs, finished, self._cached_tokens)
 
     def _offer(self, request_id: int, piece: CompletionOutput) -> None:

@@ -109,13 +109,16 @@ class MemoryPlan:
         if self.loads:
             tokens, context = self.num_pages * self._wished.page_size, self._wished.max_model_len
             problem = f"the KV cache holds {tokens:,} tokens, fewer than the context of {context:,}"
-            remedies = ["lower max_model_len"] * bool(tokens and self._config.max_model_len) + self._cache_remedies()
+            remedies = self._cache_remedies()
+            if tokens and self._config.max_model_len:
+                remedies.insert(0, "lower max_model_len")
         else:
             needs = f"{_gib(self.weight_bytes)} for weights"
             remedies = self._memory_remedies(whole_context=bool(self._config.max_model_len))
             if self._given_pages:
                 needs += f", {_gib(self._given_pages * self.page_bytes)} for its cache"
-                remedies = ["ask for a smaller cache"] * bool(self._spare_pages) + remedies
+            if self._given_pages and self._spare_pages:
+                remedies.insert(0, "ask for a smaller cache")
             needs += f" and {_gib(self.working_bytes + self.reserved_bytes)} to work in"
             problem = f"the model does not fit: each device needs {needs}, and may use {_gib(self.usable_bytes or 0)}"
         return f"{problem}; {', or '.join(remedies) or 'use devices with more memory'}"
@@ -166,6 +169,10 @@ class MemoryPlan:
         idle = MemoryPlan(self._architecture, self.model, fuller, replace(self.device, free_bytes=None))
         remedy = f"raise gpu_memory_utilization to {_FULLEST}"
         plans = {remedy if self.device.free_bytes is None else f"{remedy} in a fresh process": idle}
+        usual = replace(self._config, max_num_seqs=None, max_num_batched_tokens=None)
+        plans["lower max_num_seqs and max_num_batched_tokens"] = MemoryPlan(
+            self._architecture, self.model, usual, self.device
+        )
         if not self._architecture.quantization:
             plans["set quantization to fp8"] = self._with(fp8=True)
         if self.model.place.dtype.itemsize > 2:

@@ -79,7 +79,7 @@ class PlanReport:
 
 
 def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
-    folder = config.open_folder()
+    folder = config.open_folder(config_only=True)
     architecture = read_architecture(folder, config.quantization)
     device, size = CARDS[card] if card else _this_machine(config), config.tensor_parallel_size
     model = architecture.declare(Placement(imagined_mesh(size), choose_dtype(config.dtype, folder.config, device)))

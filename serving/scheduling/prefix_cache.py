@@ -38,5 +38,5 @@ class PrefixCache:
             start = len(keys) * self._page_size
             tokens = array("i", sequence.token_ids[start : start + self._page_size])
             # A collision would show one user another's context, so the hash is cryptographic.
-            keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
+            keys.append(hashlib.sha256((keys[-1] if keys else sequence.request.cache_salt) + tokens.tobytes()).digest())
         return keys[number]

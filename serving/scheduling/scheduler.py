@@ -80,7 +80,8 @@ class Scheduler:
         plan = StepPlan()
         # Only the newest can be partway through its prompt, so decodes get their token first.
         for sequence in list(self._running.values()):
-            wants_more = sequence.generated + sequence.in_flight < sequence.request.max_tokens
+            # A request for no tokens is given one, which marks the end of its prompt.
+            wants_more = sequence.generated + sequence.in_flight < max(sequence.request.max_tokens, 1)
             if wants_more and self._make_room(sequence):
                 self._add_chunk(plan, sequence)
         while self._waiting and self._free_slots and plan.tokens < self._capacity.max_step_tokens:

@@ -90,6 +90,32 @@ def test_a_tied_head_may_be_the_one_that_is_stored(folder, tiny_model):
     assert_same_bits(load(folder), load(tiny_model("llama3")))
 
 
+def test_a_head_that_differs_from_the_embedding_is_used(folder, caplog):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"][::-1].copy()
+    save_file(tensors, folder / "model.safetensors")
+    np.testing.assert_array_equal(load(folder).head.weight[...], tensors["lm_head.weight"].astype(np.float32))
+    assert "lm_head.weight differs" in caplog.text
+
+
+def test_tensors_that_the_config_leaves_out_are_noticed(folder, caplog):
+    change_config(folder, num_hidden_layers=1)
+    load(folder)
+    assert "9 tensors that config.json does not call for, such as 'model.layers.1." in caplog.text
+
+
+def test_a_renamed_tensor_is_pointed_out(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({f"_orig_mod.{name}": tensor for name, tensor in tensors.items()}, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=r"it has '_orig_mod\.model\..*save_pretrained"):
+        LLM(folder)
+
+
+def test_a_stale_index_gives_way_to_a_whole_file(folder, tiny_model):
+    shutil.copy(tiny_model("llama2") / "model.safetensors.index.json", folder)
+    assert_same_bits(load(folder), load(tiny_model("llama3")))
+
+
 @pytest.fixture
 def indexed(tiny_model, tmp_path):
     return shutil.copytree(tiny_model("llama2"), tmp_path / "indexed")
@@ -116,6 +142,7 @@ SECOND = "model-00002-of-00002.safetensors"
         (SECOND, "version https://git-lfs.github.com/spec/v1", f"{SECOND} is a Git LFS pointer.*git lfs pull"),
         (SECOND, "\2\0\0\0\0\0\0\0{}", f"{SECOND} has no tensor"),
         (SECOND, "<html>Not found</html>", f"{SECOND} is damaged"),
+        ("model.safetensors.index.json", None, "index.json is missing beside the shards"),
         ("model.safetensors.index.json", "{}", "index.json has no weight_map"),
         ("model.safetensors.index.json", '{"weight_map": {"a": "../other"}}', "outside its folder"),
     ],

@@ -152,7 +152,12 @@ def test_nothing_is_overwritten_unasked(converted, tiny_model, tmp_path):
     with pytest.raises(ValueError, match="exists and is not a converted checkpoint"):
         converted(tiny_model("llama3"), overwrite=True)
     (destination / "thesis.txt").unlink()
-    converted(tiny_model("llama3"))
+    destination.chmod(0o700)
+    assert converted(tiny_model("llama3")).stat().st_mode & 0o777 == 0o700
+    (destination / "notes.txt").write_text("mine")
+    with pytest.raises(ValueError, match=r"notes\.txt is no part of the checkpoint"):
+        converted(tiny_model("llama2"), overwrite=True)
+    (destination / "notes.txt").unlink()
     with pytest.raises(ValueError, match="already holds a checkpoint; name a new folder, or pass --overwrite"):
         converted(tiny_model("llama2"))
     with pytest.raises(ValueError, match="holds the source"):

@@ -75,9 +75,19 @@ def test_only_the_needed_files_are_fetched(hub, folder, tmp_path, weights):
     assert_same_bits(stored_tensors(tmp_path / "converted"), tensors)
 
 
-def test_a_plan_fetches_no_weights_and_a_folder_nothing(hub, folder):
+def test_a_cache_that_lacks_an_optional_file_loads_offline(hub, folder, tmp_path):
+    meshserve, requests = hub
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": {"a": "gone.bin"}}))
+    meshserve("convert", "a/b", tmp_path / "online")
+    next(tmp_path.glob("cache/**/snapshots/*/pytorch_model.bin.index.json")).unlink()
+    requests.clear()
+    assert meshserve("convert", "a/b", tmp_path / "offline", HF_HUB_OFFLINE="1").returncode == 0
+    assert requests == []
+
+
+def test_a_plan_fetches_only_the_config_and_a_folder_nothing(hub, folder):
     meshserve, requests = hub
     assert meshserve("plan", folder, "--device", "l4").returncode == 0
     assert requests == []
     assert meshserve("plan", "a/b", "--device", "l4").returncode == 0
-    assert all(name.endswith(".json") for name in downloaded(requests))
+    assert downloaded(requests) == {"config.json"}

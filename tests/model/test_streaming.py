@@ -124,8 +124,10 @@ def test_a_log_shows_progress_and_warns_of_slow_storage(tiny_model):
     assert re.search(r"at 0\.00\d+ MB/s, the remaining 1\d\dkB will take about \d+ s", "".join(lines))
 
 
-def test_ctrl_c_ends_a_stalled_load(tiny_model):
-    with loading_at(0, "generate", tiny_model("llama3"), "hello") as process:
-        assert any("Loading weights" in line for line in process.stderr)
+@pytest.mark.parametrize(("command", "phase"), [("generate", "Loading weights"), ("convert", "Converting")])
+def test_ctrl_c_ends_a_stalled_load(tiny_model, tmp_path, command, phase):
+    with loading_at(0, command, tiny_model("llama3"), tmp_path / "a prompt or a folder") as process:
+        assert any(phase in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130
+    assert list(tmp_path.iterdir()) == []

@@ -65,6 +65,7 @@ def _write_torch_files():
     state = torch.nn.Module().state_dict()
     state |= {"plain": numbers, "transposed": numbers.T, "shared": numbers[2:], "scalar": torch.tensor(7.0)}
     state |= {"bfloat16": numbers.bfloat16(), "parameter": torch.nn.Parameter(numbers.half())}
+    state["parameter"].is_initialized = state["bfloat16"].is_initialized = True
     torch.save(state, Path(__file__).with_name("legacy.bin"), _use_new_zipfile_serialization=False)
     torch.save(state | {"fp8": numbers.to(torch.float8_e4m3fn)}, Path(__file__).with_name("zipped.bin"))
 

@@ -24,7 +24,7 @@ from meshserve import SamplingParams
         {"frequency_penalty": math.nan},
         {"repetition_penalty": 0},
         {"seed": 1.5},
-        {"max_tokens": 0},
+        {"max_tokens": -1},
         {"min_tokens": 17},
         {"stop": [""]},
         {"stop": [5]},

@@ -1,7 +1,6 @@
 """The gRPC service, through real servers and sockets."""
 
 import math
-import os
 import signal
 import subprocess
 import sys
@@ -18,7 +17,7 @@ from meshserve import Client, SamplingParams
 from meshserve.proto import generate_pb2 as pb
 from meshserve.proto.generate_pb2_grpc import GenerateServiceStub
 from tests.references.compare import assert_matches, reference_cases
-from tests.servers import ROOT, Server, run_meshserve
+from tests.servers import ROOT, Server, run_meshserve, wait_until_idle
 from tests.waiting import wait_for
 
 CASES = reference_cases("llama3")
@@ -26,33 +25,6 @@ CHAT = [{"role": "user", "content": "hello"}]
 # Minutes of work, so it is over in time only if it has been aborted.
 ENDLESS = SamplingParams(n=1024, max_tokens=None, ignore_eos=True)
 SERVICE = "meshserve.v1.GenerateService"
-
-
-@pytest.fixture(scope="module")
-def server(tiny_model):
-    with Server(tiny_model("llama3"), env={"JAX_LOG_COMPILES": "1"}) as server, Client(server.address) as client:
-        client.wait_until_ready(120)
-        yield server
-
-
-@pytest.fixture
-def client(server):
-    with Client(server.address) as client:
-        yield client
-
-
-@pytest.fixture
-def channel(server):
-    with grpc.insecure_channel(server.address) as channel:
-        yield channel
-
-
-def wait_until_idle(client):
-    def is_idle():
-        info = client.model_info()
-        return info.used_pages == info.running_sequences == info.waiting_sequences == 0
-
-    wait_for(is_idle, seconds=20)
 
 
 def test_concurrent_requests_match_transformers(client):
@@ -98,7 +70,7 @@ def test_zero_differs_from_unset_and_usage_is_counted(channel):
         ({"prompt_token_ids": [5] * 300}, "300 tokens"),
         ({"prompt_token_ids": [301]}, "token id 301"),
         ({"prompt": "a", "sampling": {"temperature": math.nan}}, "temperature must be"),
-        ({"prompt": "a", "sampling": {"max_tokens": 0}}, "max_tokens must be"),
+        ({"prompt": "a", "sampling": {"max_tokens": -1}}, "max_tokens must be"),
         ({"prompt": "a", "sampling": {"logit_bias": {9999999: 1}}}, "logit_bias has token id"),
         ({"prompt": "a", "request_id": "x" * 300}, "request_id is longer"),
         ({"messages": [{"content": "a"}]}, "must have a role"),
@@ -168,21 +140,19 @@ def test_neither_the_client_nor_the_front_end_loads_jax(server):
 
 
 def test_a_port_in_use_is_named(server, tiny_model):
-    second = run_meshserve("serve", tiny_model("llama3"), "--grpc-port", server.address.split(":")[1])
+    second = run_meshserve("serve", tiny_model("llama3"), "--port", 0, "--grpc-port", server.address.split(":")[1])
     assert second.returncode == 1
     assert f"cannot listen on {server.address}" in second.stderr
 
 
 def test_a_model_that_cannot_start_ends_the_server_with_its_reason(tiny_model):
-    failed = run_meshserve("serve", tiny_model("llama3"), "--grpc-port", 0, "--max-model-len", 999)
+    failed = run_meshserve("serve", tiny_model("llama3"), "--port", 0, "--grpc-port", 0, "--max-model-len", 999)
     assert failed.returncode == 1
     assert failed.stderr.endswith("error: max_model_len is 999, but the model's context is 256 tokens\n")
 
 
 def test_one_signal_lets_open_requests_finish_and_a_second_ends_them(tiny_model):
     with Server(tiny_model("llama3")) as server, Client(server.address) as client:
-        with pytest.raises(grpc.RpcError, match="still loading"):
-            client.generate("hello")
         client.wait_until_ready(120)
         stream = client.stream("hello", SamplingParams(n=8, max_tokens=200, ignore_eos=True))
         pieces = [next(stream)]
@@ -196,18 +166,6 @@ def test_one_signal_lets_open_requests_finish_and_a_second_ends_them(tiny_model)
         assert server.wait_for_exit() == 0
     assert "Traceback" not in server.log
     assert "leaked" not in server.log
-
-
-def test_a_dead_engine_fails_open_requests_and_ends_the_server(tiny_model):
-    with Server(tiny_model("llama3")) as server, Client(server.address) as client:
-        client.wait_until_ready(120)
-        stream = client.stream("hello", ENDLESS)
-        next(stream)
-        os.kill(server.engine_pid, signal.SIGKILL)
-        with pytest.raises(grpc.RpcError, match="killed by SIGKILL") as raised:
-            list(stream)
-        assert raised.value.code() == grpc.StatusCode.UNAVAILABLE
-        assert server.wait_for_exit() == 1
 
 
 def test_a_killed_front_end_leaves_no_engine_behind(tiny_model):

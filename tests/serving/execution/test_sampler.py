@@ -18,7 +18,8 @@ PROMPT, GENERATED, STOP = [BEST, int(LOGITS.argmin())], [SECOND, SECOND, 7], THI
 
 @jax.jit
 def sample(logits, history, packed):
-    return sampler.sample(logits, history, sampler.unpack_settings(packed))
+    everything = np.full((len(logits), -(-logits.shape[1] // 32)), 0xFFFFFFFF, np.uint32)
+    return sampler.sample(logits, history, sampler.unpack_settings(packed), everything)
 
 
 def draw(params, *, vary="seed_low", logits=LOGITS):

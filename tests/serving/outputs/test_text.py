@@ -21,7 +21,7 @@ def tokenizer(request, tiny_model):
 
 
 def complete(tokenizer, prompt, token_ids, last_reason="length", **options):
-    request = TokenRequest(0, prompt, SamplingParams(**options), 0, len(token_ids), frozenset())
+    request = TokenRequest(0, prompt, SamplingParams(**options), 0, len(token_ids), frozenset([EOS]))
     completion, pieces = Completion(0, request, tokenizer), []
     for number, token in enumerate(token_ids, start=1):
         pieces.append(

@@ -1,0 +1,90 @@
+"""How many streamed tokens a second the front end alone can carry.
+
+    python scripts/bench_front_end.py MODEL
+
+The real server runs with the model's tokenizer. In the engine's place is a process that hands every stream a random
+token at a set pace, and `meshserve bench serve` reads them. It needs Linux.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import os
+import random
+import socket
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from meshserve import Client
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.serving.api.config import ServerConfig
+from meshserve.serving.api.engine_process import EngineProcess
+from meshserve.serving.api.server import serve
+from meshserve.serving.bench.load import ServingLoad
+from meshserve.serving.bench.online import benchmark
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.messages import EngineInfo, EngineLoad, StepReport, Submit, TokenUpdate
+
+STREAMS, OUTPUT_LEN, SECONDS = 256, 256, 8
+
+
+def paced_engine(rate: int, config: EngineConfig, folder: ModelFolder, connection: Connection) -> None:
+    vocab_size = folder.config.size("vocab_size")
+    connection.send(EngineInfo(vocab_size, 4096, "none", "none", 1, "none", 1, 16))
+    left: dict[int, int] = {}
+    next_step = time.monotonic()
+    while True:
+        while connection.poll(max(next_step - time.monotonic(), 0)):
+            if isinstance(command := connection.recv(), Submit):
+                left |= {request.id: request.max_tokens for request in command.requests}
+        next_step = max(next_step + STREAMS / rate, time.monotonic())
+        updates = [
+            TokenUpdate(number, random.randrange(300, vocab_size), "length" if count == 1 else None, None, 0, None)
+            for number, count in left.items()
+        ]
+        left = {number: count - 1 for number, count in left.items() if count > 1}
+        connection.send(StepReport(updates, EngineLoad(), {}))
+
+
+def cpu_seconds(pid: int | None) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def measure(model: str, rate: int) -> None:
+    ports = ServerConfig(port=free_port(), grpc_port=free_port())
+    engine = functools.partial(EngineProcess, run=functools.partial(paced_engine, rate))
+    server = multiprocessing.get_context("spawn").Process(target=serve, args=(EngineConfig(model=model), ports, engine))
+    server.start()
+    try:
+        with Client(f"127.0.0.1:{ports.grpc_port}") as client:
+            client.wait_until_ready(60)
+        for backend, port in (("openai", ports.port), ("openai-chat", ports.port), ("grpc", ports.grpc_port)):
+            sizes = {"num_prompts": STREAMS * (rate * SECONDS // (STREAMS * OUTPUT_LEN) + 1), "output_len": OUTPUT_LEN}
+            load = ServingLoad(
+                backend=backend, base_url=f"127.0.0.1:{port}", max_concurrency=STREAMS, num_warmups=0, **sizes
+            )
+            before, report = cpu_seconds(server.pid), benchmark(load)
+            busy, waits = (cpu_seconds(server.pid) - before) / report.duration, report.latency_ms
+            print(
+                f"{backend:12} offered {rate:,}, carried {report.output_throughput:,.0f} tokens a second on {busy:.0%} "
+                f"of a core, {waits['itl']['mean'] / waits['tpot']['mean']:.1f} a piece, {report.failed} failed"
+            )
+    finally:
+        server.terminate()
+        server.join()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--rates", type=int, nargs="+", default=[16_000, 64_000], help="tokens a second to offer")
+    arguments = parser.parse_args()
+    for offered in arguments.rates:
+        measure(arguments.model, offered)

@@ -1,0 +1,67 @@
+"""The server's own flags."""
+
+import math
+import os
+from dataclasses import dataclass
+
+from meshserve.serving import checks
+from meshserve.serving.options import check_options, option
+
+HTTP_PORT, GRPC_PORT = 8000, 50051
+MAX_REQUEST_BYTES = 32 << 20
+_KEY_VARIABLES = "MESHSERVE_API_KEY", "VLLM_API_KEY"
+
+
+@dataclass(kw_only=True, repr=False)
+class ServerConfig:
+    host: str = option("127.0.0.1", "the address to listen on; 0.0.0.0 is every one")
+    port: int | None = option(None, f"for HTTP; 0 picks a free one (default: {HTTP_PORT})")
+    grpc_port: int | None = option(None, f"0 picks a free one (default: {GRPC_PORT})")
+    served_model_name: tuple[str, ...] = option((), "names that requests may call the model (default: MODEL)")
+    api_key: tuple[str, ...] = option(
+        (), f"keys, one of which every request must bring (default: ${_KEY_VARIABLES[0]})"
+    )
+    ssl_certfile: str | None = option(None, "turns TLS on for HTTP and gRPC, with this certificate chain")
+    ssl_keyfile: str | None = option(None, "its private key (default: in the same file)")
+    ssl_ca_certs: str | None = option(None, "the authorities that sign clients' certificates")
+    ssl_cert_reqs: int = option(0, "2 requires a certificate of every client", choices=(0, 2))
+    root_path: str = option("", "the path prefix that a proxy serves this under")
+    allowed_origins: list | None = option(None, "origins that browsers may call from, as a JSON list (default: none)")
+    allowed_methods: list | None = option(None, "methods that they may use (default: all)")
+    allowed_headers: list | None = option(None, "headers that they may send (default: all)")
+    allow_credentials: bool = option(False, "lets them send cookies")
+    tool_call_parser: str = option(
+        "auto", "how the model writes tool calls; auto goes by its template", choices=("auto", "hermes", "llama3_json")
+    )
+    trust_request_chat_template: bool = option(False, "lets a request bring its own chat template")
+    default_chat_template_kwargs: dict | None = option(None, "variables for the chat template, as a JSON object")
+    response_role: str = option("assistant", "the role of a chat's replies")
+    return_tokens_as_token_ids: bool = option(False, "spells tokens in logprobs as token_id:N")
+    max_num_queued_reqs: int = option(16_384, "most samples running and waiting", least=1)
+    max_num_queued_tokens: int = option(100_000_000, "most prompt tokens among them", least=1)
+    stream_timeout: float = option(60.0, "seconds that a client may keep its request or its reply waiting")
+    shutdown_timeout: float = option(30.0, "seconds that open requests have to finish after SIGTERM")
+    enable_log_requests: bool = option(False, "logs each request, with its prompt")
+    enable_log_outputs: bool = option(False, "logs generated text")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        for flag, port in (("--port", self.port), ("--grpc-port", self.grpc_port)):
+            checks.integer(flag, port or 0, 0, 65535)
+        checks.number("--stream-timeout", self.stream_timeout, 0, 1_000_000, above_low=True)
+        checks.number("--shutdown-timeout", self.shutdown_timeout, 0, math.inf)
+        for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
+            if not all(isinstance(item, str) for item in checks.items(name, getattr(self, name) or [])):
+                raise ValueError(f"{name} must be a JSON list of strings")
+        if not isinstance(self.default_chat_template_kwargs, dict | None):
+            raise ValueError("default_chat_template_kwargs must be a JSON object")
+        if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
+            raise ValueError("TLS needs --ssl-certfile")
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise ValueError("--ssl-cert-reqs 2 needs --ssl-ca-certs")
+
+        # A key read from a file often ends in a newline, which no header can hold.
+        keys = self.api_key or [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)][:1]
+        self.api_key = tuple(key.strip() for key in keys)
+        if not all(self.api_key):
+            raise ValueError("the API key is empty")

@@ -1,0 +1,84 @@
+"""Prometheus metrics, under vLLM's names so that dashboards and autoscalers carry over."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import prometheus_client as prometheus
+
+from meshserve.serving.messages import EngineLoad, StepReport, TokenRequest
+
+_SECONDS = tuple(round(digit * 10.0**power, 4) for power in range(-3, 4) for digit in (1, 1.5, 2.5, 4, 6))
+
+
+@dataclass(slots=True)
+class _Clock:
+    arrived: float
+    prompt_tokens: int
+    first_token: float = 0
+    last_token: float = 0
+    tokens: int = 0
+
+
+class Metrics:
+    """Times are those of single samples, from when their request arrived."""
+
+    def __init__(self, model_name: str) -> None:
+        self._registry, self._model_name = prometheus.CollectorRegistry(), model_name
+        prometheus.ProcessCollector(registry=self._registry)
+        self._clocks: dict[int, _Clock] = {}
+        self._load = EngineLoad()
+        self.num_pages = 1
+
+        def declare(kind: Any, name: str, description: str, *labels: str) -> Any:
+            options = {"buckets": _SECONDS} if kind is prometheus.Histogram else {}
+            metric = kind(f"vllm:{name}", description, ["model_name", *labels], registry=self._registry, **options)
+            return metric if labels else metric.labels(model_name)
+
+        gauge, counter, histogram = prometheus.Gauge, prometheus.Counter, prometheus.Histogram
+        declare(gauge, "num_requests_running", "Samples in the batch.").set_function(lambda: self._load.running)
+        declare(gauge, "num_requests_waiting", "Samples in the queue.").set_function(lambda: self._load.waiting)
+        usage = declare(gauge, "kv_cache_usage_perc", "Share of the KV cache that running samples hold, from 0 to 1.")
+        usage.set_function(lambda: self._load.pages_in_use / self.num_pages)
+        self._preemptions = declare(counter, "num_preemptions", "Samples that gave up their pages.")
+        self._prompt_tokens = declare(counter, "prompt_tokens", "Tokens in prompts.")
+        self._generated = declare(counter, "generation_tokens", "Tokens generated.")
+        self._queries = declare(counter, "prefix_cache_queries", "Prompt tokens looked for in the prefix cache.")
+        self._hits = declare(counter, "prefix_cache_hits", "Prompt tokens found there.")
+        self._finishes = declare(counter, "request_success", "Samples that have ended.", "finished_reason")
+        self.rejections = declare(counter, "admission_rejections", "Requests refused because the queue was full.")
+        self._to_first = declare(histogram, "time_to_first_token_seconds", "Time to the first token.")
+        self._between = declare(histogram, "inter_token_latency_seconds", "Time from one token to the next.")
+        self._per_token = declare(histogram, "request_time_per_output_token_seconds", "Its mean over a sample.")
+        self._whole = declare(histogram, "e2e_request_latency_seconds", "Time to the last token.")
+
+    def render(self) -> bytes:
+        return prometheus.generate_latest(self._registry)
+
+    def start(self, requests: Iterable[TokenRequest], arrived: float) -> None:
+        self._clocks.update({request.id: _Clock(arrived, len(request.prompt)) for request in requests})
+
+    def step(self, report: StepReport) -> None:
+        self._preemptions.inc(report.load.preemptions - self._load.preemptions)
+        self._load, now, generated = report.load, time.monotonic(), 0
+        for update in report.updates:
+            if clock := self._clocks.get(update.request_id):
+                if clock.tokens:
+                    self._between.observe(now - clock.last_token)
+                else:
+                    clock.first_token = now
+                    self._to_first.observe(now - clock.arrived)
+                    self._prompt_tokens.inc(clock.prompt_tokens)
+                    self._queries.inc(clock.prompt_tokens)
+                    self._hits.inc(update.cached_tokens)
+                clock.last_token, clock.tokens, generated = now, clock.tokens + 1, generated + 1
+        self._generated.inc(generated)
+
+    def finish(self, request_id: int, reason: str) -> None:
+        if clock := self._clocks.pop(request_id, None):
+            self._finishes.labels(self._model_name, reason).inc()
+            if reason != "abort":
+                self._whole.observe(clock.last_token - clock.arrived)
+            if clock.tokens > 1:
+                self._per_token.observe((clock.last_token - clock.first_token) / (clock.tokens - 1))

@@ -1,0 +1,121 @@
+"""The routes."""
+
+import asyncio
+import reprlib
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+import meshserve
+from meshserve.serving.api.openai.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from meshserve.serving.api.openai.chat import Chat, render
+from meshserve.serving.api.openai.completions import Completions
+from meshserve.serving.api.openai.errors import ApiError, blaming, json_response
+from meshserve.serving.api.openai.guard import Guard
+from meshserve.serving.api.openai.reply import Reply
+from meshserve.serving.api.service import READY, Service
+from meshserve.serving.inputs.requests import RequestBuilder
+from meshserve.serving.messages import EngineError
+
+
+def make_app(service: Service) -> FastAPI:
+    config, created = service.config, int(time.time())
+    app = FastAPI(
+        title="meshserve", version=meshserve.__version__, root_path=config.root_path.rstrip("/"), redoc_url=None
+    )
+    app.add_middleware(Guard, service=service)
+    if config.allowed_origins:
+        # Added last, so that it is outermost: a browser's preflight has no key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.allowed_origins,
+            allow_methods=config.allowed_methods or ["*"],
+            allow_headers=config.allowed_headers or ["*"],
+            allow_credentials=config.allow_credentials,
+        )
+
+    async def on_error(request: Request, error: Exception) -> Response:
+        return ApiError.of(error).response
+
+    for kind in (ApiError, EngineError, HTTPException, RequestValidationError, ValueError, Exception):
+        app.add_exception_handler(kind, on_error)
+
+    def builder_for(body: Body) -> RequestBuilder:
+        if body.model and body.model not in service.model_names:
+            message = (
+                f"model {reprlib.repr(body.model)} does not exist; this server has {', '.join(service.model_names)}"
+            )
+            raise ApiError(message, "model", status=404, code="model_not_found")
+        return service.ready().builder
+
+    def model_card(name: str) -> dict[str, Any]:
+        card = {"id": name, "object": "model", "created": created, "owned_by": "meshserve", "root": service.model}
+        return card | {"parent": None, "max_model_len": builder_for(Body(model=name)).info.max_model_len}
+
+    @app.post("/v1/completions")
+    async def completions(body: CompletionBody) -> Response:
+        builder_for(body)
+        return Reply(Completions(body, service))
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(body: ChatBody) -> Response:
+        builder_for(body)
+        return Reply(Chat(body, service))
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": list(map(model_card, service.model_names))})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(model_card(name))
+
+    @app.post("/tokenize")
+    async def tokenize(body: TokenizeBody) -> Response:
+        return json_response(await asyncio.to_thread(_tokenize, body, builder_for(body), service))
+
+    @app.post("/detokenize")
+    async def detokenize(body: DetokenizeBody) -> Response:
+        builder = builder_for(body)
+        with blaming("tokens"):
+            builder.check_in_vocabulary("tokens", body.tokens)
+            decode = builder.require_tokenizer().backend.decode_batch
+            (text,) = await asyncio.to_thread(decode, [body.tokens], skip_special_tokens=False)
+        return json_response({"prompt": text})
+
+    @app.get("/health")
+    @app.get("/ping", include_in_schema=False)
+    async def health() -> Response:
+        return json_response({"phase": service.phase}, 200 if service.phase == READY else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": meshserve.__version__})
+
+    return app
+
+
+def _tokenize(body: TokenizeBody, builder: RequestBuilder, service: Service) -> dict[str, Any]:
+    if (body.prompt is None) == (body.messages is None):
+        raise ApiError("set exactly one of prompt and messages", "prompt")
+    text = (body.prompt or "") if body.messages is None else render(body, body.messages, builder, service.config)
+    special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+    with blaming("prompt" if body.messages is None else "messages"):
+        tokenizer = builder.require_tokenizer()
+        token_ids = tokenizer.encode(text, None, add_special_tokens=special)
+    pieces = list(map(tokenizer.backend.id_to_token, token_ids)) if body.return_token_strs else None
+    return {
+        "count": len(token_ids),
+        "max_model_len": builder.info.max_model_len,
+        "tokens": token_ids,
+        "token_strs": pieces,
+    }

@@ -1,0 +1,139 @@
+"""/v1/chat/completions."""
+
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from meshserve.serving.api.config import ServerConfig
+from meshserve.serving.api.openai.bodies import ChatBody, ConversationFields
+from meshserve.serving.api.openai.errors import ApiError, blaming
+from meshserve.serving.api.openai.exchange import Exchange, Json
+from meshserve.serving.api.openai.logprobs import LogprobWriter, as_prompt_logprobs
+from meshserve.serving.api.openai.tools import tool_use
+from meshserve.serving.api.service import Service
+from meshserve.serving.frontend import Frontend
+from meshserve.serving.inputs.conversation import read_conversation
+from meshserve.serving.inputs.requests import RequestBuilder
+from meshserve.serving.outputs.generation import Generation
+from meshserve.serving.outputs.tool_calls import CallPiece, ToolCallParser
+from meshserve.serving.outputs.types import CompletionOutput, RequestOutput
+
+# These would reach transformers' own arguments, not the template.
+_NOT_VARIABLES = {"chat_template", "conversation", "return_assistant_tokens_mask", "tokenize"}
+
+
+@dataclass
+class _Sample:
+    parser: ToolCallParser | None
+    calls: int = 0
+
+
+class Chat(Exchange):
+    id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, body: ChatBody, service: Service) -> None:
+        super().__init__(body, service)
+        self.body = body
+        self._samples: dict[int, _Sample] = {}
+        tokenizer = service.ready().builder.tokenizer
+        self._template = str(body.chat_template or (tokenizer and tokenizer.pretrained.chat_template))
+        self._tools = tool_use(body, service.config.tool_call_parser, self._template)
+        if self._tools and self._tools.structure:
+            # A forced call leaves no text for response_format to shape.
+            self.structures = {"tools": self._tools.structure}
+        self._logprobs = LogprobWriter(tokenizer, body.top_logprobs or 0, tokens_as_ids=self.tokens_as_ids)
+
+    def prepare(self, frontend: Frontend) -> list[Generation]:
+        body = self.body
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+        limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+        own = {"max_tokens": getattr(body, limit), "logprobs": (body.top_logprobs or 0) if body.logprobs else None}
+        tokenizer = frontend.builder.require_tokenizer("chat")
+        if self._tools and tokenizer.backend.token_to_id("<tool_call>") in tokenizer.special_ids:
+            own["skip_special_tokens"] = False
+        spellings = {"max_tokens": limit, "logprobs": "top_logprobs", "prompt": "messages"}
+        params = self._params(frontend, spellings, {"max_tokens": None}, **own)
+        text = render(body, body.messages, frontend.builder, self.service.config)
+        with blaming("messages"):
+            special, keep_last = bool(body.add_special_tokens), self._keep_last(frontend, params)
+            prompt = frontend.builder.prompt(text, add_special_tokens=special, keep_last=keep_last)
+        (last,) = read_conversation(body.messages[-1:])
+        self._role = last["role"] if body.continue_final_message else self.service.config.response_role
+        self._echo = last["content"] if body.echo and last["role"] == self._role else ""
+        return [self._generation(frontend, prompt, params, own["max_tokens"])]
+
+    def whole(self, results: dict[int, RequestOutput]) -> Json:
+        return super().whole(results) | self._about_the_prompt(results[0])
+
+    def chunks(self, number: int, result: RequestOutput) -> Iterator[Json]:
+        about = {} if self._samples else self._about_the_prompt(result)
+        for chunk in super().chunks(number, result):
+            yield chunk | about if about else chunk
+            about = {}
+
+    def choices(self, number: int, result: RequestOutput, output: CompletionOutput) -> Iterator[Json]:
+        if (sample := self._samples.get(output.index)) is None:
+            sample = self._samples[output.index] = _Sample(self._tools.parser() if self._tools else None)
+            if self.streaming:
+                delta = {"role": self._role, "content": self._echo}
+                yield {"index": output.index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+        text, pieces = sample.parser.add(output.text, last=output.finished()) if sample.parser else (output.text, [])
+        calls = [call for piece in pieces if (call := self._call(sample, piece))]
+        message: Json = {"tool_calls": calls} if calls else {}
+        if not self.streaming:
+            message |= {"role": self._role, "content": self._echo + text or (None if calls else ""), "refusal": None}
+        elif text:
+            message["content"] = text
+
+        finish_reason = output.finish_reason
+        if finish_reason == "stop" and self._tools and sample.calls:
+            finish_reason = self._tools.finish_reason
+        logprobs = None if output.logprobs is None else self._logprobs.for_chat(output.token_ids, output.logprobs)
+        choice: Json = {"index": output.index, "delta" if self.streaming else "message": message, "logprobs": logprobs}
+        choice |= {"finish_reason": finish_reason, "stop_reason": output.stop_reason}
+        if self.body.return_token_ids:
+            choice["token_ids"] = output.token_ids
+        if message or finish_reason or logprobs or self.body.return_token_ids:
+            yield choice
+
+    def _call(self, sample: _Sample, piece: CallPiece) -> Json | None:
+        call: Json = {"function": {"arguments": piece.arguments}}
+        if piece.name is not None:
+            if sample.calls and self.body.parallel_tool_calls is False:
+                return None
+            sample.calls += 1
+            call |= {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+            call["function"]["name"] = piece.name
+        return call | {"index": sample.calls - 1} if self.streaming else call
+
+    def _about_the_prompt(self, result: RequestOutput) -> Json:
+        about: Json = {"prompt_token_ids": result.prompt_token_ids} if self.body.return_token_ids else {}
+        return about | (
+            {"prompt_logprobs": as_prompt_logprobs(result.prompt_logprobs)} if result.prompt_logprobs else {}
+        )
+
+
+def render(body: ConversationFields, messages: list[Any], builder: RequestBuilder, config: ServerConfig) -> str:
+    if body.chat_template and not config.trust_request_chat_template:
+        raise ApiError("chat_template is taken only by a server with --trust-request-chat-template", "chat_template")
+    if taken := _NOT_VARIABLES & (body.chat_template_kwargs or {}).keys():
+        raise ApiError(f"chat_template_kwargs may not set {min(taken)}", "chat_template_kwargs")
+    if body.add_generation_prompt and body.continue_final_message:
+        raise ApiError("set only one of add_generation_prompt and continue_final_message", "continue_final_message")
+    tools = [{"type": "function", "function": tool.function.model_dump(exclude_none=True)} for tool in body.tools or ()]
+    options = {
+        "chat_template": body.chat_template,
+        "add_generation_prompt": body.add_generation_prompt is not False and not body.continue_final_message,
+        "continue_final_message": bool(body.continue_final_message),
+        "tools": tools or None,
+        "documents": body.documents,
+    }
+    with blaming("messages"):
+        if "developer" not in str(body.chat_template or builder.require_tokenizer("chat").pretrained.chat_template):
+            # OpenAI's newer name for it.
+            messages = [each | {"role": "system"} if each.get("role") == "developer" else each for each in messages]
+        variables = (config.default_chat_template_kwargs or {}) | (body.chat_template_kwargs or {})
+        return builder.render_chat(messages, **options | variables)

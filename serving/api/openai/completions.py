@@ -1,0 +1,85 @@
+"""/v1/completions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from meshserve.serving.api.openai.bodies import CompletionBody
+from meshserve.serving.api.openai.errors import blaming
+from meshserve.serving.api.openai.exchange import Exchange, Json
+from meshserve.serving.api.openai.logprobs import LogprobWriter, as_prompt_logprobs
+from meshserve.serving.api.service import Service
+from meshserve.serving.frontend import Frontend
+from meshserve.serving.outputs.generation import Generation
+from meshserve.serving.outputs.types import CompletionOutput, RequestOutput
+
+
+class Completions(Exchange):
+    id_prefix, objects = "cmpl", ("text_completion", "text_completion")
+
+    def __init__(self, body: CompletionBody, service: Service) -> None:
+        super().__init__(body, service)
+        self.body = body
+        # By choice, once it has started, and by prompt.
+        self._writers: dict[int, LogprobWriter] = {}
+        self._prompt_logprobs: dict[int, Any] = {}
+
+    def prepare(self, frontend: Frontend) -> list[Generation]:
+        body, self._tokenizer = self.body, frontend.builder.tokenizer
+        scored = {"prompt_logprobs": body.logprobs} if body.echo and body.logprobs is not None else {}
+        # Left out, it is 16. Null lifts the limit.
+        defaults = {"max_tokens": None if "max_tokens" in body.model_fields_set else 16}
+        spellings = dict.fromkeys(scored, "logprobs")
+        self._sampling = params = self._params(frontend, spellings, defaults, logprobs=body.logprobs, **scored)
+        with blaming("prompt"):
+            inputs = _prompts(body.prompt)
+            self.service.check_size(len(inputs) * params.n)
+            special, keep_last = body.add_special_tokens is not False, self._keep_last(frontend, params)
+            prompts = [
+                frontend.builder.prompt(each, add_special_tokens=special, keep_last=keep_last) for each in inputs
+            ]
+        return [self._generation(frontend, prompt, params, body.max_tokens) for prompt in prompts]
+
+    def choices(self, number: int, result: RequestOutput, output: CompletionOutput) -> Iterator[Json]:
+        body, index = self.body, number * self._sampling.n + output.index
+        choice: Json = {"index": index, "text": output.text, "logprobs": None}
+        choice |= {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
+        if index not in self._writers:
+            self._writers[index] = LogprobWriter(self._tokenizer, body.logprobs or 0, tokens_as_ids=self.tokens_as_ids)
+            self._add_prompt(choice, result, self._prompt_logprobs.setdefault(number, result.prompt_logprobs))
+        if output.logprobs is not None:
+            shown = not self._sampling.skip_special_tokens
+            new = self._writers[index].for_completion(output.token_ids, output.logprobs, specials_shown=shown)
+            choice["logprobs"] = {key: (choice["logprobs"] or {}).get(key, []) + new[key] for key in new}
+        if body.return_token_ids:
+            choice["token_ids"] = output.token_ids
+        if (
+            choice["text"]
+            or output.finish_reason
+            or choice["logprobs"]
+            or body.return_token_ids
+            or "prompt_logprobs" in choice
+        ):
+            yield choice
+
+    def _add_prompt(self, choice: Json, result: RequestOutput, entries: Any) -> None:
+        body, token_ids = self.body, result.prompt_token_ids
+        if body.return_token_ids:
+            choice["prompt_token_ids"] = token_ids
+        if body.prompt_logprobs is not None and entries:
+            choice["prompt_logprobs"] = as_prompt_logprobs(entries)
+        if body.echo:
+            text = result.prompt or (self._tokenizer.decode(token_ids) if self._tokenizer else "")
+            choice["text"] = text + choice["text"]
+            if body.logprobs is not None and entries:
+                writer = self._writers[choice["index"]]
+                choice["logprobs"] = writer.for_completion(token_ids, entries, specials_shown=result.prompt is None)
+                # A tokenizer may add to a text or change it, so that its tokens do not add up to it.
+                choice["logprobs"]["text_offset"] = [min(at, len(text)) for at in choice["logprobs"]["text_offset"]]
+                writer.offset = len(text)
+
+
+def _prompts(prompt: Any) -> list[Any]:
+    listed = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+    if not all(isinstance(each, str | list) for each in listed):
+        raise ValueError("prompt must be a string, a list of token ids, or a list of either")
+    return [each if isinstance(each, str) else {"prompt_token_ids": each} for each in listed]

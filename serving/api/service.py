@@ -1,0 +1,171 @@
+"""What HTTP and gRPC share: whether a request may start, its results as they come, and cleaning up after it."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from meshserve.serving.api.config import ServerConfig
+from meshserve.serving.api.keys import ApiKeys
+from meshserve.serving.api.metrics import Metrics
+from meshserve.serving.frontend import Frontend
+from meshserve.serving.messages import EngineError
+from meshserve.serving.outputs.generation import Generation
+from meshserve.serving.outputs.types import RequestOutput
+
+logger = logging.getLogger(__name__)
+
+READY, STOPPING, FAILED = "ready", "stopping", "failed"
+MAX_REQUEST_ID = 256
+
+
+class QueueFull(Exception):
+    """The request is sound, and may be sent again later."""
+
+
+class Call:
+    """One request's generations. Iterating gives each new result, with the number of its prompt."""
+
+    def __init__(self, on_result: Callable[[Generation, RequestOutput], None]) -> None:
+        self.generations: list[Generation] = []
+        self.task = asyncio.current_task()
+        # Set while a result is with the client.
+        self.sending_since: float | None = None
+        self._on_result = on_result
+        self._woken = asyncio.Event()
+        self._pending: dict[int, None] = {}
+
+    def listen(self, generations: list[Generation], *, streaming: bool) -> None:
+        self.generations = generations
+        numbers = {generation: number for number, generation in enumerate(generations)}
+
+        def wake(generation: Generation) -> None:
+            self._pending[numbers[generation]] = None
+            self._woken.set()
+
+        for generation in generations:
+            generation.listen(wake, streaming=streaming)
+
+    async def __aiter__(self) -> AsyncIterator[tuple[int, RequestOutput]]:
+        unfinished = len(self.generations)
+        while unfinished:
+            await self._woken.wait()
+            self._woken.clear()
+            pending, self._pending = self._pending, {}
+            for number in pending:
+                if result := self.generations[number].take():
+                    unfinished -= result.finished
+                    self._on_result(self.generations[number], result)
+                    self.sending_since = time.monotonic()
+                    yield number, result
+                    self.sending_since = None
+
+
+class Service:
+    """Lives on the event loop's thread."""
+
+    def __init__(self, config: ServerConfig, model: str) -> None:
+        self.config, self.model = config, model
+        self.model_names = config.served_model_name or (model,)
+        self.keys, self.metrics = ApiKeys(config.api_key), Metrics(self.model_names[0])
+        self.phase = "starting"
+        self.frontend: Frontend | None = None
+        self.calls: set[Call] = set()
+        self._samples = self._prompt_tokens = 0
+        # Apart from the loop's own threads, so that no other request waits behind a slow schema.
+        self._compilers = ThreadPoolExecutor(thread_name_prefix="meshserve-schema")
+
+    def ready(self) -> Frontend:
+        if self.phase in (STOPPING, FAILED):
+            raise EngineError("the server is stopping")
+        if self.frontend is None:
+            raise EngineError(f"the model is still loading ({self.phase})")
+        return self.frontend
+
+    @contextlib.asynccontextmanager
+    async def call(
+        self, prepare: Callable[[Frontend], list[Generation]], *, streaming: bool, structured: bool
+    ) -> AsyncIterator[Call]:
+        """Raises ValueError, QueueFull or EngineError. Leaving the block, as a hang-up does, frees the pages."""
+        frontend, arrived = self.ready(), time.monotonic()
+        self.calls.add(call := Call(self._on_result))
+        try:
+            with self._queued(samples=1, prompt_tokens=0):
+                threads = self._compilers if structured else None
+                generations = await asyncio.get_running_loop().run_in_executor(threads, prepare, frontend)
+            requests = [request for generation in generations for request in generation.requests]
+            with self._queued(len(requests), sum(len(generation.prompt.token_ids) for generation in generations)):
+                call.listen(generations, streaming=streaming)
+                self.metrics.start(requests, arrived)
+                frontend.start(generations)
+                for generation in generations if self.config.enable_log_requests else ():
+                    prompt, params = (
+                        generation.prompt.text or generation.prompt.token_ids,
+                        generation.requests[0].params,
+                    )
+                    logger.info("Request %r: %r, with %r", generation.request_id, prompt, params)
+                yield call
+        finally:
+            self.calls.remove(call)
+            frontend.cancel(call.generations)
+            for generation in call.generations:
+                for request in generation.requests:
+                    self.metrics.finish(request.id, "abort")
+
+    def check_size(self, samples: int, prompt_tokens: int = 0) -> None:
+        """For a request that even an empty queue could not take."""
+        if samples > (most := self.config.max_num_queued_reqs):
+            raise ValueError(f"n times the number of prompts is {samples:,}, but the limit is {most:,}")
+        if prompt_tokens > (most := self.config.max_num_queued_tokens):
+            raise ValueError(f"the prompt tokens add up to {prompt_tokens:,}, but the limit is {most:,}")
+
+    def abort(self, request_id: str) -> bool:
+        """The calls return what they have."""
+        named = [each for call in self.calls for each in call.generations if each.request_id == request_id]
+        if self.frontend:
+            self.frontend.cancel(named)
+        for generation in named:
+            generation.abort()
+        return bool(named)
+
+    async def drop_stalled_readers(self) -> None:
+        """Runs for good. Output piles up only while a result is being sent, so this bounds it."""
+        while True:
+            await asyncio.sleep(min(1, self.config.stream_timeout))
+            for call in self.calls:
+                if (
+                    call.task
+                    and call.sending_since
+                    and time.monotonic() - call.sending_since > self.config.stream_timeout
+                ):
+                    logger.warning("Dropping a client that has not read for %g s.", self.config.stream_timeout)
+                    call.sending_since = None
+                    call.task.cancel()
+
+    @contextlib.contextmanager
+    def _queued(self, samples: int, prompt_tokens: int) -> Iterator[None]:
+        self.check_size(samples, prompt_tokens)
+        config = self.config
+        if (
+            self._samples + samples > config.max_num_queued_reqs
+            or self._prompt_tokens + prompt_tokens > config.max_num_queued_tokens
+        ):
+            self.metrics.rejections.inc()
+            raise QueueFull(
+                f"the queue is full, with {self._samples:,} samples and {self._prompt_tokens:,} prompt tokens; "
+                "try again shortly"
+            )
+        self._samples, self._prompt_tokens = self._samples + samples, self._prompt_tokens + prompt_tokens
+        try:
+            yield
+        finally:
+            self._samples, self._prompt_tokens = self._samples - samples, self._prompt_tokens - prompt_tokens
+
+    def _on_result(self, generation: Generation, result: RequestOutput) -> None:
+        for output in result.outputs:
+            if output.finish_reason:
+                self.metrics.finish(generation.requests[output.index].id, output.finish_reason)
+            if self.config.enable_log_outputs:
+                logger.info("Output %d of request %r: %r", output.index, result.request_id, output.text)

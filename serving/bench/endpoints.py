@@ -1,0 +1,113 @@
+"""Sends one job to a server, and notes when each piece of its answer arrives."""
+
+import contextlib
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+import aiohttp
+import grpc
+
+from meshserve.proto import generate_pb2 as pb
+from meshserve.proto.generate_pb2_grpc import GenerateServiceStub
+from meshserve.serving.bench.load import Job, ServingLoad
+
+# What a server or the way to it can do to a request.
+FAULTS = aiohttp.ClientError, grpc.RpcError, OSError, ValueError, LookupError
+
+
+@dataclass
+class Answer:
+    sent: float = field(default_factory=time.perf_counter)
+    arrivals: list[float] = field(default_factory=list)
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+
+
+Send = Callable[[Job], Awaitable[Answer]]
+
+
+@contextlib.asynccontextmanager
+async def connect(load: ServingLoad) -> AsyncIterator[tuple[str, Send]]:
+    """Gives the model's name, and the way to send it a job."""
+    async with (_grpc if load.backend == "grpc" else _openai)(load) as connected:
+        yield connected
+
+
+def describe(fault: BaseException) -> str:
+    text = fault.details() if isinstance(fault, grpc.aio.AioRpcError) else str(fault)
+    return " ".join((text or type(fault).__name__).split())[:300]
+
+
+@contextlib.asynccontextmanager
+async def _openai(load: ServingLoad) -> AsyncIterator[tuple[str, Send]]:
+    chat = load.backend == "openai-chat"
+
+    async def require_success(response: aiohttp.ClientResponse) -> None:
+        if not response.ok:
+            raise ValueError(f"{response.status}: {await response.text()}")
+
+    async def send(job: Job) -> Answer:
+        body = {"messages": [{"role": "user", "content": job.text}]} if chat else {"prompt": job.token_ids}
+        settings = {"model": model, "max_tokens": job.output_len, "temperature": 0, "ignore_eos": True}
+        streamed = {"stream": True, "stream_options": {"include_usage": True}}
+        answer, finished = Answer(prompt_tokens=len(job.token_ids)), False
+        url = f"{load.base_url}/v1/{'chat/' * chat}completions"
+        async with session.post(url, json={**body, **settings, **streamed}) as response:
+            async for line in response.content:
+                if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                    if "error" in (chunk := json.loads(line[5:])):
+                        raise ValueError(json.dumps(chunk["error"]))
+                    for choice in chunk.get("choices") or ():
+                        finished = finished or bool(choice.get("finish_reason"))
+                        if (
+                            choice.get("text")
+                            or (choice.get("delta") or {}).get("content")
+                            or (finished and not answer.arrivals)
+                        ):
+                            answer.arrivals.append(time.perf_counter())
+                    if usage := chunk.get("usage"):
+                        answer.prompt_tokens, answer.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+        if not finished:
+            raise ValueError("the stream ended before its answer did")
+        # A server that reports no usage is taken to send a token a chunk.
+        answer.output_tokens = answer.output_tokens or len(answer.arrivals)
+        return answer
+
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"Authorization": f"Bearer {load.api_key}"} if load.api_key else None,
+        timeout=aiohttp.ClientTimeout(total=None),
+        raise_for_status=require_success,
+    ) as session:
+        if not (model := load.model):
+            async with session.get(
+                f"{load.base_url}/v1/models", timeout=aiohttp.ClientTimeout(load.timeout)
+            ) as response:
+                model = (await response.json())["data"][0]["id"]
+        yield model, send
+
+
+@contextlib.asynccontextmanager
+async def _grpc(load: ServingLoad) -> AsyncIterator[tuple[str, Send]]:
+    metadata = (("authorization", f"Bearer {load.api_key}"),) if load.api_key else ()
+
+    async def send(job: Job) -> Answer:
+        sampling = pb.SamplingParams(max_tokens=job.output_len, temperature=0, ignore_eos=True)
+        request, answer = pb.GenerateRequest(prompt_token_ids=job.token_ids, sampling=sampling), Answer()
+        async for response in stub.GenerateStream(request, metadata=metadata):
+            answer.arrivals.append(time.perf_counter())
+            answer.prompt_tokens, answer.output_tokens = response.usage.prompt_tokens, response.usage.completion_tokens
+        return answer
+
+    url = urlsplit(load.base_url or "")
+    secure = url.scheme == "https"
+    async with (
+        grpc.aio.secure_channel(url.netloc, grpc.ssl_channel_credentials())
+        if secure
+        else grpc.aio.insecure_channel(url.netloc)
+    ) as channel:
+        stub = GenerateServiceStub(channel)
+        yield (await stub.GetModelInfo(pb.GetModelInfoRequest(), metadata=metadata, timeout=load.timeout)).model, send

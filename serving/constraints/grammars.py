@@ -1,0 +1,93 @@
+"""From a schema, regex, choice or grammar to llguidance's matcher. The library is imported only when needed."""
+
+import functools
+import json
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from meshserve.serving.constraints.params import StructuredOutputsParams
+from meshserve.serving.messages import Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+Result = TypeVar("Result")
+
+# llguidance follows references by recursion, and a long chain of them would overflow an ordinary stack and end the
+# process. This holds the longest that fits in a grammar's size limit. Only the part that is used takes memory.
+_STACK_BYTES = 1 << 30
+_STACK_SIZE_LOCK = threading.Lock()
+_CACHED_GRAMMARS = 64
+
+
+def with_json_options(schema: dict[str, Any], *, one_line: bool = False) -> dict[str, Any]:
+    """Replaces any options that the schema brings, which could turn validation off."""
+    if one_line:
+        return schema | {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+    # Bounded, or a model could fill its whole output with it.
+    return schema | {"x-guidance": {"whitespace_pattern": r"[ \t\n]{1,24}"}}
+
+
+def grammar_text(params: StructuredOutputsParams) -> str:
+    import llguidance
+
+    if params.choice:
+        return "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
+    if params.regex:
+        return llguidance.grammar_from("regex", params.regex)
+    if params.grammar:
+        return llguidance.grammar_from("grammar", params.grammar)
+    schema = json.loads(params.json) if params.json else {"type": "object"}
+    schema = with_json_options(schema, one_line=params.disable_any_whitespace)
+    return json.dumps({"grammars": [{"json_schema": schema}]})
+
+
+class Grammars:
+    """Compiles without holding the interpreter, and keeps the latest results. Threads may share it."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        # Callers copy a matcher before they advance it.
+        self.matcher = functools.lru_cache(_CACHED_GRAMMARS)(lambda text: _on_a_deep_stack(lambda: self._compile(text)))
+
+    @functools.cached_property
+    def tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        tokenizer_json, size, eos_token_ids = self.vocabulary
+        return LLTokenizer(tokenizer_json, n_vocab=size, eos_token=list(eos_token_ids))
+
+    def _compile(self, text: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        matcher = LLMatcher(self.tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        # Some faults show only now, and the first mask is the slowest.
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise ValueError(failure_of(matcher))
+        return matcher
+
+
+def failure_of(matcher: "LLMatcher") -> str:
+    return matcher.get_error().strip().partition("\n")[0][:300]
+
+
+def _on_a_deep_stack(function: Callable[[], Result]) -> Result:
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            # A panic in Rust is not an Exception.
+            future.set_exception(error if isinstance(error, Exception) else ValueError(str(error)))
+
+    with _STACK_SIZE_LOCK:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            threading.Thread(target=run, name="meshserve-grammar", daemon=True).start()
+        finally:
+            threading.stack_size(usual)
+    return future.result()

@@ -1,0 +1,52 @@
+"""The tokens that one sample may take next, as a bit for each."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from meshserve.serving.constraints.grammars import failure_of
+from meshserve.serving.messages import Constraints
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
+class TokenMask:
+    def __init__(self, constraints: Constraints, compiled: "LLMatcher | None", vocab_size: int) -> None:
+        self._constraints, self._compiled, self._vocab_size = constraints, compiled, vocab_size
+        self._generated: list[int] = []
+
+    def allowed(self) -> np.ndarray:
+        """Raises ValueError if the sample cannot go on."""
+        words = self._always.copy()
+        if self._matcher:
+            words &= np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(words)]
+            if self._matcher.is_error():
+                raise ValueError(f"the output cannot go on in its structure: {failure_of(self._matcher)}")
+        for *start, last in self._constraints.banned_sequences:
+            if not start or self._generated[-len(start) :] == start:
+                words[last // 32] &= ~np.uint32(1 << last % 32)
+        if not words.any():
+            raise ValueError("allowed_token_ids, bad_words and the output's structure leave no token to choose")
+        return words
+
+    def advance(self, token_id: int) -> bool:
+        """Returns whether the output is complete, with nothing that could follow."""
+        self._generated.append(token_id)
+        return bool(self._matcher and self._matcher.consume_token(token_id) and self._matcher.is_stopped())
+
+    # These two are made late, so that samples which are still waiting hold nothing.
+    @cached_property
+    def _matcher(self) -> "LLMatcher | None":
+        return self._compiled and self._compiled.deep_copy()
+
+    @cached_property
+    def _always(self) -> np.ndarray:
+        bits = np.zeros(32 * mask_words(self._vocab_size), bool)
+        bits[self._constraints.allowed_token_ids or slice(self._vocab_size)] = True
+        return np.packbits(bits, bitorder="little").view(np.uint32)

@@ -1,0 +1,156 @@
+"""Command-line flags: from the settings' dataclasses, and from the command lines that people wrote for vLLM."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import os
+import re
+import typing
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+from meshserve.serving.config import UNSUPPORTED_ARGUMENTS
+
+logger = logging.getLogger(__name__)
+
+_SHORT_FLAGS = {
+    "tensor_parallel_size": "-tp",
+    "quantization": "-q",
+    "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp",
+    "compilation_config": "-cc",
+    "optimization_level": "-O",
+}
+# vLLM's flags that tune what is not here, or ask for what is always so.
+_IGNORED_SWITCHES = (
+    *("async_scheduling", "disable_cascade_attn", "disable_custom_all_reduce", "disable_fastapi_docs"),
+    *("disable_frontend_multiprocessing", "disable_hybrid_kv_cache_manager", "disable_log_requests"),
+    *("disable_log_stats", "disable_uvicorn_access_log", "enable_auto_tool_choice", "enable_chunked_prefill"),
+    *("enable_expert_parallel", "enable_flashinfer_autotune", "enable_prompt_tokens_details"),
+    *("enable_request_id_headers", "enable_server_load_tracking", "enforce_eager", "language_model_only"),
+    *("trust_remote_code", "use_tqdm_on_load", "use_v2_block_manager"),
+)
+_IGNORED_VALUES = (
+    *("api_server_count", "chat_template_content_format", "code_revision", "compilation_config", "config_format"),
+    *("cudagraph_capture_sizes", "device", "disable_access_log_for_endpoints", "guided_decoding_backend"),
+    *("ignore_patterns", "limit_mm_per_prompt", "linear_backend", "long_prefill_token_threshold"),
+    *("max_cudagraph_capture_size", "max_log_len", "max_parallel_loading_workers", "max_seq_len_to_capture"),
+    *("mm_processor_cache_gb", "model_impl", "model_loader_extra_config", "moe_backend", "num_scheduler_steps"),
+    *("optimization_level", "performance_mode", "preemption_mode", "prefix_caching_hash_algo"),
+    *("safetensors_load_strategy", "stream_interval", "structured_outputs_config", "swap_space", "tokenizer_mode"),
+    *("tokenizer_pool_size", "uvicorn_log_level"),
+)
+# Ignoring these would change answers, or who can reach them. Each has the values that ask for nothing.
+_UNSUPPORTED = UNSUPPORTED_ARGUMENTS | {
+    **dict.fromkeys(("hf_overrides", "lora_modules", "middleware", "reasoning_parser", "rope_scaling", "uds"), ()),
+    **{"runner": ("auto", "generate"), "task": ("auto", "generate"), "scheduling_policy": ("fcfs",)},
+}
+_CUDA_BACKENDS = "FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN", "XFORMERS"
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_options(group: Any, settings: type, only: Container[str] | None = None) -> None:
+    for option in dataclasses.fields(settings):
+        if not option.metadata or (only is not None and option.name not in only):
+            continue
+        kind = (typing.get_args(option.type) or [option.type])[0]
+        description = option.metadata["help"] + (
+            "" if option.default in (None, (), "") else f" (default: {option.default})"
+        )
+        details: dict[str, Any] = {"type": _READERS.get(kind, kind)}
+        if choices := option.metadata["choices"]:
+            details["metavar"] = f"{{{','.join(map(str, choices))}}}"
+        if kind is bool:
+            details = {"action": argparse.BooleanOptionalAction}
+        elif typing.get_origin(option.type) is tuple:
+            details |= {"nargs": "+", "action": "extend"}
+        elif option.name == "attention_backend":
+            details["type"] = lambda name: "auto" if name.upper() in _CUDA_BACKENDS else name
+        group.add_argument(*_spellings(option.name), default=argparse.SUPPRESS, help=description, **details)
+
+
+def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
+    hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+    for name in (*_IGNORED_SWITCHES, "enable_lora"):
+        parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, **hidden)
+    for name in (*_IGNORED_VALUES, *_UNSUPPORTED.keys() - {"enable_lora"}, "hf_token"):
+        several = name in ("cudagraph_capture_sizes", "ignore_patterns", "lora_modules")
+        parser.add_argument(*_spellings(name), nargs="+" if several else None, **hidden)
+
+
+def apply_vllm_flags(arguments: argparse.Namespace) -> None:
+    given = vars(arguments)
+    for name in _UNSUPPORTED.keys() & given.keys():
+        if str(given[name]) not in map(str, _UNSUPPORTED[name]):
+            raise ValueError(f"{flag(name)}{'' if given[name] is True else f' {given[name]!r}'} is not supported")
+    if ignored := [flag(name) for name in given if name in (*_IGNORED_SWITCHES, *_IGNORED_VALUES)]:
+        logger.warning("Ignoring vLLM flags that have no effect in meshserve: %s", ", ".join(ignored))
+    if "hf_token" in given:
+        os.environ["HF_TOKEN"] = given["hf_token"]
+
+
+def normalized(words: list[str]) -> list[str]:
+    """As vLLM does, takes underscores for dashes, and the flags in a --config file as defaults."""
+    end = words.index("--") if "--" in words else len(words)
+    flags = [re.sub(r"^--\w[\w-]*(?==|$)", lambda name: name[0].replace("_", "-"), word) for word in words[:end]]
+    flags = [part for word in flags for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
+    if "--config" in flags[:-1]:
+        at = flags.index("--config")
+        file, rest = Path(flags[at + 1]), flags[:at] + flags[at + 2 :]
+        given = {word.partition("=")[0] for word in rest}
+        first_flag = next((n for n, word in enumerate(rest) if word.startswith("-")), len(rest))
+        flags = rest[:first_flag] + _from_file(file, given) + rest[first_flag:]
+    return flags + words[end:]
+
+
+def fields_of(record: type, arguments: argparse.Namespace) -> dict[str, Any]:
+    return {
+        field.name: getattr(arguments, field.name) for field in dataclasses.fields(record) if field.name in arguments
+    }
+
+
+def _from_file(file: Path, given: Container[str]) -> list[str]:
+    import yaml
+
+    try:
+        settings = yaml.safe_load(file.read_bytes())
+    except yaml.YAMLError as error:
+        # The error's own text quotes the file, which may hold a key.
+        mark = getattr(error, "problem_mark", None)
+        raise ValueError(f"{file} is not valid YAML" + (f", at line {mark.line + 1}" if mark else "")) from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{file} must map the names of flags to their values")
+    words = []
+    for name, value in settings.items():
+        if value is None or (spelt := flag(str(name))) in given:
+            continue
+        if isinstance(value, bool):
+            words.append(spelt if value else spelt.replace("--", "--no-"))
+        elif isinstance(value, list) and not spelt.startswith("--allowed-"):
+            words += [f"{spelt}={item}" for item in value]
+        else:
+            words.append(f"{spelt}={json.dumps(value) if isinstance(value, list | dict) else value}")
+    return words
+
+
+def _spellings(name: str) -> list[str]:
+    return [flag(name), *filter(None, [_SHORT_FLAGS.get(name)])]
+
+
+def count(text: str) -> int:
+    """Also takes vLLM's 32k for 32,000 and 32K for 32,768."""
+    units = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+    return int(float(text[:-1]) * units[text[-1]]) if re.fullmatch(r"[\d.]+[kmgKMG]", text) else int(text)
+
+
+def json_value(text: str) -> Any:
+    return json.loads(text)
+
+
+# argparse names the function in its error.
+_READERS: dict[Any, Any] = {int: count, list: json_value, dict: json_value}

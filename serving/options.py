@@ -1,0 +1,29 @@
+"""Settings declared once, as dataclass fields that are checked and that become command-line flags."""
+
+import os
+from dataclasses import field, fields
+from typing import Any
+
+from meshserve.serving import checks
+
+
+def option(default: Any, description: str, *, choices: tuple[Any, ...] = (), least: int | None = None) -> Any:
+    metadata = {"help": description, "choices": choices, "least": least}
+    return field(default=default, metadata=metadata)
+
+
+def check_options(settings: Any) -> None:
+    for declared in fields(settings):
+        value, rules = getattr(settings, declared.name), declared.metadata
+        if value is None and declared.name != "seed":
+            # Scripts written for vLLM pass None to mean the default.
+            value = declared.default
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if declared.type is bool:
+            value = checks.boolean(declared.name, value)
+        if value is not None and rules.get("least") is not None:
+            value = checks.integer(declared.name, value, rules["least"])
+        if value is not None and rules.get("choices"):
+            checks.one_of(declared.name, value, rules["choices"])
+        setattr(settings, declared.name, value)

@@ -1,0 +1,35 @@
+import grpc
+import openai
+import pytest
+
+from meshserve import Client
+from tests.servers import Server
+
+
+@pytest.fixture(scope="session")
+def server(tiny_model):
+    flags = "--served-model-name", "tiny", "alias", "--tool-call-parser", "hermes", "--stream-timeout", 2
+    with (
+        Server(tiny_model("llama3"), *flags, env={"JAX_LOG_COMPILES": "1"}) as server,
+        Client(server.address) as client,
+    ):
+        client.wait_until_ready(120)
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.address) as client:
+        yield client
+
+
+@pytest.fixture
+def channel(server):
+    with grpc.insecure_channel(server.address) as channel:
+        yield channel
+
+
+@pytest.fixture
+def api(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as api:
+        yield api

@@ -1,0 +1,73 @@
+"""Command lines as people wrote them for vLLM."""
+
+import shlex
+
+import pytest
+
+from meshserve.serving.api.config import ServerConfig
+from meshserve.serving.cli import _parse
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.flags import apply_vllm_flags, fields_of, normalized
+
+
+def configs(line):
+    arguments = _parse(normalized(["serve", *shlex.split(line)]))
+    apply_vllm_flags(arguments)
+    arguments.model = arguments.model or arguments.model_flag
+    return EngineConfig(**fields_of(EngineConfig, arguments)), ServerConfig(**fields_of(ServerConfig, arguments))
+
+
+def test_a_typical_line_starts_with_one_notice(caplog):
+    engine, server = configs(
+        "--trust-remote-code --model a/b_c --served-model-name one two -tp 2 -pp 1 --max_model_len=32K --dtype half "
+        "--gpu-memory-utilization 0.95 --enable-auto-tool-choice --tool-call-parser llama3_json --kv-cache-dtype auto "
+        "--no-enable-prefix-caching --attention-backend FLASH_ATTN --api-key k --generation-config vllm -O3 "
+        """--limit-mm-per-prompt '{"image": 0}' --override-generation-config '{"temperature": 0.5}'"""
+    )
+    assert (engine.model, engine.tensor_parallel_size, engine.max_model_len) == ("a/b_c", 2, 32768)
+    assert (engine.dtype, engine.enable_prefix_caching, engine.attention_backend) == ("float16", False, "auto")
+    assert engine.override_generation_config == {"temperature": 0.5}
+    assert (server.served_model_name, server.api_key) == (["one", "two"], ("k",))
+    (notice,) = caplog.messages
+    assert notice.endswith(
+        "--trust-remote-code, --enable-auto-tool-choice, --optimization-level, --limit-mm-per-prompt"
+    )
+
+
+def test_a_config_file_gives_defaults(tmp_path):
+    lines = [
+        "model: a/b",
+        "port: 1",
+        "max_num_seqs: 8",
+        "api-key: old",
+        "enable-prefix-caching: false",
+        "allowed-origins: ['*']",
+    ]
+    (file := tmp_path / "serve.yaml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    engine, server = configs(f"--port 2 --config {file} --api-key new")
+    assert (engine.model, engine.max_num_seqs, engine.enable_prefix_caching) == ("a/b", 8, False)
+    assert (server.port, server.api_key, server.allowed_origins) == (2, ("new",), ["*"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--enable-lora", "--enable-lora is not supported"),
+        ("--kv-cache-dtype fp8", "--kv-cache-dtype 'fp8' is not supported"),
+        ("-q awq", "quantization must be one of"),
+        ("--api-key ''", "the API key is empty"),
+        ("--ssl-keyfile key.pem", "TLS needs --ssl-certfile"),
+        ("""--allowed-origins '"*"'""", "allowed_origins must be a list"),
+    ],
+)
+def test_what_cannot_be_ignored_is_refused(flags, message):
+    with pytest.raises(ValueError, match=message):
+        configs(f"a/b {flags}")
+
+
+def test_a_misspelt_flag_does_not_show_its_value(capsys):
+    with pytest.raises(SystemExit):
+        configs("a/b --apikey hunter2 --api-kye=hunter2")
+    error = capsys.readouterr().err
+    assert "unrecognized arguments: --apikey --api-kye" in error
+    assert "hunter2" not in error

@@ -1,0 +1,139 @@
+"""A random model has no idea of JSON, so whatever validates here does so by the mask alone."""
+
+import json
+import re
+import threading
+from typing import Literal
+
+import jsonschema
+import pydantic
+import pytest
+
+from meshserve import GuidedDecodingParams, SamplingParams, StructuredOutputsParams
+from meshserve.serving.constraints.grammars import Grammars
+from tests.references.compare import reference_cases
+
+
+class Pet(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat", "dog"]
+    name: str = pydantic.Field(max_length=5)
+
+
+def shaped(max_tokens=200, settings=None, **structure):
+    return SamplingParams(
+        structured_outputs=StructuredOutputsParams(**structure), max_tokens=max_tokens, **(settings or {})
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0},
+        {"stop": [":"], "stop_token_ids": range(200), "ignore_eos": True},
+        {"min_tokens": 199, "top_k": 3},
+    ],
+    ids=str,
+)
+def test_json_that_finishes_validates(llm, settings):
+    (result,) = llm.generate("a", shaped(None, settings={"n": 6, "seed": 0, **settings}, json=Pet))
+    for output in result.outputs:
+        assert output.finish_reason == "stop"
+        jsonschema.validate(json.loads(output.text), Pet.model_json_schema())
+
+
+@pytest.mark.parametrize(
+    ("structure", "pattern"),
+    [
+        ({"regex": r"\d{3}-[a-c]+x"}, r"\d{3}-[a-c]+x"),
+        ({"choice": ["yes", "yes, 日本", 'say "\\"', "😀"]}, r'yes|yes, 日本|say "\\"|😀'),
+        ({"grammar": 'root ::= "(" item ")"\nitem ::= "a" | "b" item'}, r"\(b*a\)"),
+        ({"grammar": 'start: "[" NUMBER "]"\nNUMBER: /[0-9]{2}/'}, r"\[\d\d\]"),
+        (
+            {
+                "json": '{"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}',
+                "disable_any_whitespace": True,
+            },
+            r"\[1, 1\]",
+        ),
+    ],
+)
+def test_each_kind_of_structure(llm, structure, pattern):
+    (result,) = llm.generate("a", shaped(settings={"n": 4, "seed": 0}, **structure))
+    assert all(re.fullmatch(pattern, output.text) for output in result.outputs)
+
+
+def test_whitespace_is_bounded_even_for_a_model_that_wants_nothing_else(llm):
+    spaces = dict.fromkeys(llm.get_tokenizer().encode(" ", add_special_tokens=False), 100)
+    schema = {"type": "array", "maxItems": 0, "x-guidance": {"whitespace_pattern": " +"}}
+    (result,) = llm.generate("a", shaped(settings={"logit_bias": spaces}, json=schema))
+    assert result.outputs[0].text == "[" + " " * 24 + "]"
+
+
+def test_constrained_and_free_requests_share_a_batch_through_preemptions(open_llm):
+    cases = reference_cases("llama3")[1:4]
+    free = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
+    prompts = [{"prompt_token_ids": case["prompt"]} for case in cases for _ in range(2)]
+    with open_llm(num_gpu_blocks_override=8) as llm:
+        llm.generate("a", shaped(regex="(ab){30}"))
+        results = llm.generate(prompts, [free, shaped(regex="(ab){30}")] * 3)
+        assert llm._frontend.load.preemptions
+    assert [result.outputs[0].token_ids for result in results[::2]] == [case["output"] for case in cases]
+    assert [result.outputs[0].text for result in results[1::2]] == ["ab" * 30] * 3
+
+
+def test_a_slow_compile_in_the_engine_stalls_nobody_else(llm, monkeypatch):
+    compiling, release, compile = threading.Event(), threading.Event(), Grammars._compile
+
+    def held_up(grammars, text):
+        if grammars is not llm._builder.grammars:
+            compiling.set()
+            release.wait()
+        return compile(grammars, text)
+
+    monkeypatch.setattr(Grammars, "_compile", held_up)
+    results = []
+    waiting = threading.Thread(target=lambda: results.extend(llm.generate("a", shaped(choice=["held up"]))))
+    waiting.start()
+    assert compiling.wait(60)
+    assert llm.generate("a")[0].finished
+    release.set()
+    waiting.join()
+    assert results[0].outputs[0].text == "held up"
+
+
+@pytest.mark.parametrize(
+    ("structure", "message"),
+    [
+        ({}, "exactly one of"),
+        ({"regex": "a", "json_object": True}, "has json_object and regex"),
+        ({"json": "{"}, "not a valid schema"),
+        ({"choice": []}, "choice must be text"),
+        ({"regex": "(a"}, "cannot be compiled"),
+        ({"grammar": "start: nothing"}, "cannot be compiled"),
+        ({"json": {"$ref": "#/$defs/gone"}}, "cannot be compiled"),
+        ({"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+    ],
+)
+def test_a_bad_structure_is_refused(llm, structure, message):
+    with pytest.raises(ValueError, match=message):
+        llm.generate("a", shaped(**structure))
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(llm):
+    chain = "start: r0\n" + "".join(f'r{n}:"a" r{n + 1}\n' for n in range(28_000)) + 'r28000:"a"'
+    assert llm.generate("a", shaped(max_tokens=3, grammar=chain))[0].outputs[0].text == "aaa"
+
+
+def test_a_dead_end_fails_that_request_alone(llm):
+    letter = llm.get_tokenizer().encode("a", add_special_tokens=False)
+    with pytest.raises(ValueError, match="leave no token to choose"):
+        llm.generate("a", shaped(settings={"allowed_token_ids": letter}, regex="aab"))
+    older_spelling = SamplingParams(guided_decoding=GuidedDecodingParams(choice=["fine"]))
+    assert llm.generate("a", older_spelling)[0].outputs[0].text == "fine"
+
+
+def test_bad_words_are_never_completed(llm):
+    letters = llm.get_tokenizer().encode("xy", add_special_tokens=False)
+    params = SamplingParams(allowed_token_ids=letters, bad_words=["xx", "yy"], max_tokens=10, seed=0)
+    assert llm.generate("a", params)[0].outputs[0].text in ("xy" * 5, "yx" * 5)
