@@ -51,7 +51,7 @@ def compare(llm: LLM, addresses: dict[str, str], trials: int) -> None:
     for name, each in rates.items():
         shares = [rate / offline for rate, offline in zip(each, rates["offline"], strict=True)]
         print(
-            f"{name:8} {statistics.median(each):.1f} output tokens a second, {statistics.median(shares):.0%} of offline "
+            f"{name:8} {statistics.median(each):.1f} tokens a second, {statistics.median(shares):.0%} of offline "
             f"({', '.join(f'{share:.0%}' for share in shares)})"
         )
 

@@ -11,6 +11,7 @@ import numpy as np
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.constraints.compiler import Compiled, GrammarCompiler
+from meshserve.serving.constraints.deadline import make_masks
 from meshserve.serving.constraints.masks import TokenMask
 from meshserve.serving.execution.results import PendingStep
 from meshserve.serving.execution.startup import start_runner
@@ -110,13 +111,12 @@ class Engine:
 
     def _allowed_tokens(self, request_ids: list[int]) -> dict[int, np.ndarray]:
         allowed = {}
-        for request_id in request_ids:
-            try:
-                if mask := self._masks.get(request_id):
-                    allowed[request_id] = mask.allowed()
-            except ValueError as error:
-                self._failures[request_id] = str(error)
+        for request_id, outcome in make_masks({n: self._masks[n] for n in request_ids if n in self._masks}).items():
+            if isinstance(outcome, ValueError):
+                self._failures[request_id] = str(outcome)
                 self._remove(request_id)
+            else:
+                allowed[request_id] = outcome
         return allowed
 
     def _collect(self, step: PendingStep) -> list[TokenUpdate]:

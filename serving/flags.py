@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import typing
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ _SHORT_FLAGS = {
 }
 # vLLM's flags that tune what is not here, or ask for what is always so.
 _IGNORED_SWITCHES = (
+    *("disable_sliding_window", "enable_log_deltas"),
     *("async_scheduling", "disable_cascade_attn", "disable_custom_all_reduce", "disable_fastapi_docs"),
     *("disable_frontend_multiprocessing", "disable_hybrid_kv_cache_manager", "disable_log_requests"),
     *("disable_log_stats", "disable_uvicorn_access_log", "enable_auto_tool_choice", "enable_chunked_prefill"),
@@ -33,6 +34,7 @@ _IGNORED_SWITCHES = (
     *("trust_remote_code", "use_tqdm_on_load", "use_v2_block_manager"),
 )
 _IGNORED_VALUES = (
+    *("max_long_partial_prefills", "max_num_partial_prefills"),
     *("api_server_count", "chat_template_content_format", "code_revision", "compilation_config", "config_format"),
     *("cudagraph_capture_sizes", "device", "disable_access_log_for_endpoints", "guided_decoding_backend"),
     *("ignore_patterns", "limit_mm_per_prompt", "linear_backend", "long_prefill_token_threshold"),
@@ -47,7 +49,12 @@ _UNSUPPORTED = UNSUPPORTED_ARGUMENTS | {
     **dict.fromkeys(("hf_overrides", "lora_modules", "middleware", "reasoning_parser", "rope_scaling", "uds"), ()),
     **{"runner": ("auto", "generate"), "task": ("auto", "generate"), "scheduling_policy": ("fcfs",)},
 }
-_CUDA_BACKENDS = "FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN", "XFORMERS"
+# vLLM's values that come to the same as leaving the flag out.
+_MEANING_THE_DEFAULT = {
+    "attention_backend": ("flash_attn", "flashinfer", "flex_attention", "triton_attn", "xformers"),
+    "load_format": ("hf", "fastsafetensors", "runai_streamer"),
+    "max_model_len": ("auto", "-1"),
+}
 
 
 def flag(name: str) -> str:
@@ -69,8 +76,8 @@ def add_options(group: Any, settings: type, only: Container[str] | None = None) 
             details = {"action": argparse.BooleanOptionalAction}
         elif typing.get_origin(option.type) is tuple:
             details |= {"nargs": "+", "action": "extend"}
-        elif option.name == "attention_backend":
-            details["type"] = lambda name: "auto" if name.upper() in _CUDA_BACKENDS else name
+        elif option.name in _MEANING_THE_DEFAULT:
+            details["type"] = _or_default(details["type"], _MEANING_THE_DEFAULT[option.name])
         group.add_argument(*_spellings(option.name), default=argparse.SUPPRESS, help=description, **details)
 
 
@@ -98,6 +105,8 @@ def normalized(words: list[str]) -> list[str]:
     """As vLLM does, takes underscores for dashes, and the flags in a --config file as defaults."""
     end = words.index("--") if "--" in words else len(words)
     flags = [re.sub(r"^--\w[\w-]*(?==|$)", lambda name: name[0].replace("_", "-"), word) for word in words[:end]]
+    # vLLM sets a field of a JSON flag as --flag.field. Every such flag is ignored or refused here.
+    flags = [re.sub(r"^(--[\w-]+)\.[\w.-]+", lambda name: _undotted(name[0], name[1]), word) for word in flags]
     flags = [part for word in flags for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
     if "--config" in flags[:-1]:
         at = flags.index("--config")
@@ -112,6 +121,11 @@ def fields_of(record: type, arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         field.name: getattr(arguments, field.name) for field in dataclasses.fields(record) if field.name in arguments
     }
+
+
+def _undotted(whole: str, name: str) -> str:
+    name = flag(name.removeprefix("--"))
+    return name if name in map(flag, (*_IGNORED_VALUES, *_UNSUPPORTED)) else whole
 
 
 def _from_file(file: Path, given: Container[str]) -> list[str]:
@@ -136,6 +150,13 @@ def _from_file(file: Path, given: Container[str]) -> list[str]:
         else:
             words.append(f"{spelt}={json.dumps(value) if isinstance(value, list | dict) else value}")
     return words
+
+
+def _or_default(read: Callable[[str], Any], synonyms: Container[str]) -> Callable[[str], Any]:
+    def value(text: str) -> Any:
+        return None if text.lower() in synonyms else read(text)
+
+    return value
 
 
 def _spellings(name: str) -> list[str]:

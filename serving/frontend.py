@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from meshserve.serving.inputs.requests import Prompt, RequestBuilder
+from meshserve.serving.inputs.requests import Prompt, RequestBuilder, Settings
 from meshserve.serving.messages import Abort, Command, EngineError, EngineLoad, StepReport, Submit, TokenUpdate
 from meshserve.serving.outputs.generation import Generation
 from meshserve.serving.sampling_params import SamplingParams
@@ -21,8 +21,9 @@ class Frontend:
         self._error: EngineError | None = None
         self._vocabulary_shared = False
 
-    def prepare(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Generation:
-        return Generation(request_id, prompt, self.builder.requests(prompt, params), self.builder.tokenizer)
+    def prepare(self, request_id: str, prompt: Prompt, params: SamplingParams | Settings) -> Generation:
+        settings = params if isinstance(params, Settings) else self.builder.settings(params)
+        return Generation(request_id, prompt, self.builder.requests(prompt, settings), self.builder.tokenizer)
 
     def start(self, generations: Iterable[Generation]) -> None:
         requests = []

@@ -66,9 +66,8 @@ class Checkpoint:
         if renamed or not self.tensors:
             found = repr(renamed[0][:200]) if renamed else "none"
             remedy = f"it has {found}: save the model again with save_pretrained"
-        raise ValueError(
-            f"{self.indexed_files.get(names[0], self.listing)} has no tensor {names[0]}, which config.json calls for; {remedy}"
-        )
+        file = self.indexed_files.get(names[0], self.listing)
+        raise ValueError(f"{file} has no tensor {names[0]}, which config.json calls for; {remedy}")
 
 
 def open_checkpoint(folder: ModelFolder, load_format: str, readers: Readers) -> Checkpoint:

@@ -59,7 +59,7 @@ class ModelFolder:
             readers.map(lambda _: self._locate(model, revision, download_dir), [self.path])
             patterns = ["config.json"] if config_only else [*DESCRIPTIONS, *_INDEXES]
             # Anchored at the root, which leaves out the likes of original/tokenizer.model.
-            remote = list(self._hub.sizes) if self._hub else []
+            remote: list[str] = list(self._hub.sizes) if self._hub else []
             self.fetch([name for name in remote if any(Path("/", name).match(f"/{p}") for p in patterns)], readers)
             (found,) = readers.map(lambda _: self._matching(patterns), [self.path])
             sums = dict(zip(found, readers.map(lambda file: checksum(file.read_bytes()), found), strict=True))

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 
 from meshserve.serving.api.config import ServerConfig
@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 READY, STOPPING, FAILED = "ready", "stopping", "failed"
 MAX_REQUEST_ID = 256
+# A piece costs several times what a token does, so with many streams open, each waits to send a few tokens at once.
+_PIECES_A_SECOND, _SHORTEST_PAUSE = 2000, 0.01
 
 
 class QueueFull(Exception):
@@ -28,7 +30,8 @@ class QueueFull(Exception):
 class Call:
     """One request's generations. Iterating gives each new result, with the number of its prompt."""
 
-    def __init__(self, on_result: Callable[[Generation, RequestOutput], None]) -> None:
+    def __init__(self, on_result: Callable[[Generation, RequestOutput], None], open_calls: Sized) -> None:
+        self._open_calls = open_calls
         self.generations: list[Generation] = []
         self.task = asyncio.current_task()
         # Set while a result is with the client.
@@ -61,6 +64,8 @@ class Call:
                     self.sending_since = time.monotonic()
                     yield number, result
                     self.sending_since = None
+            if unfinished and (pause := len(self._open_calls) / _PIECES_A_SECOND) > _SHORTEST_PAUSE:
+                await asyncio.sleep(pause)
 
 
 class Service:
@@ -90,7 +95,7 @@ class Service:
     ) -> AsyncIterator[Call]:
         """Raises ValueError, QueueFull or EngineError. Leaving the block, as a hang-up does, frees the pages."""
         frontend, arrived = self.ready(), time.monotonic()
-        self.calls.add(call := Call(self._on_result))
+        self.calls.add(call := Call(self._on_result, self.calls))
         try:
             with self._queued(samples=1, prompt_tokens=0):
                 threads = self._compilers if structured else None

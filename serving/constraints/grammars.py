@@ -20,21 +20,42 @@ Result = TypeVar("Result")
 _STACK_BYTES = 1 << 30
 _STACK_SIZE_LOCK = threading.Lock()
 _CACHED_GRAMMARS = 64
+_BOUNDS = ("exclusiveMinimum", "minimum", max, 1e-9), ("exclusiveMaximum", "maximum", min, -1e-9)
 
 
 def with_json_options(schema: dict[str, Any], *, one_line: bool = False) -> dict[str, Any]:
     """Replaces any options that the schema brings, which could turn validation off."""
+    schema = _with_closed_bounds(schema)
     if one_line:
         return schema | {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
     # Bounded, or a model could fill its whole output with it.
     return schema | {"x-guidance": {"whitespace_pattern": r"[ \t\n]{1,24}"}}
 
 
+def _with_closed_bounds(node: Any) -> Any:
+    """llguidance can let a number equal an exclusive bound, as with (0, 0.5], so such bounds move inwards."""
+    if isinstance(node, list):
+        return list(map(_with_closed_bounds, node))
+    if not isinstance(node, dict):
+        return node
+    node = {key: value if key in ("const", "enum") else _with_closed_bounds(value) for key, value in node.items()}
+    if node.get("type") == "number" or (isinstance(node.get("type"), list) and "number" in node["type"]):
+        for name, closed, inner, step in _BOUNDS:
+            if type(bound := node.get(name)) in (int, float) and abs(bound) < 1e6:
+                moved = round(bound + step, 9)
+                node[closed] = inner(moved, node[closed]) if type(node.get(closed)) in (int, float) else moved
+                del node[name]
+    return node
+
+
 def grammar_text(params: StructuredOutputsParams) -> str:
     import llguidance
 
     if params.choice:
-        return "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
+        # One terminal, since a rule may have only 2,000 alternatives.
+        return "start: CHOICE\nCHOICE: " + " | ".join(
+            json.dumps(choice, ensure_ascii=False) for choice in params.choice
+        )
     if params.regex:
         return llguidance.grammar_from("regex", params.regex)
     if params.grammar:
@@ -71,7 +92,7 @@ class Grammars:
 
 
 def failure_of(matcher: "LLMatcher") -> str:
-    return matcher.get_error().strip().partition("\n")[0][:300]
+    return " ".join(matcher.get_error().split())[:400]
 
 
 def _on_a_deep_stack(function: Callable[[], Result]) -> Result:

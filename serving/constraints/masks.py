@@ -1,5 +1,6 @@
 """The tokens that one sample may take next, as a bit for each."""
 
+import time
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,10 @@ from meshserve.serving.messages import Constraints
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+TOO_COMPLEX = "the output's structure is too complex to follow at speed; simplify it"
+# A sample may spend this much on masks, and more for each token. An ordinary mask takes under a millisecond.
+_SECONDS, _SECONDS_A_TOKEN = 1.0, 0.02
+
 
 def mask_words(vocab_size: int) -> int:
     return -(-vocab_size // 32)
@@ -18,14 +23,19 @@ def mask_words(vocab_size: int) -> int:
 
 class TokenMask:
     def __init__(self, constraints: Constraints, compiled: "LLMatcher | None", vocab_size: int) -> None:
-        self._constraints, self._compiled, self._vocab_size = constraints, compiled, vocab_size
+        self._constraints, self.compiled, self._vocab_size = constraints, compiled, vocab_size
         self._generated: list[int] = []
+        self._seconds = 0.0
 
     def allowed(self) -> np.ndarray:
         """Raises ValueError if the sample cannot go on."""
         words = self._always.copy()
         if self._matcher:
+            started = time.thread_time()
             words &= np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(words)]
+            self._seconds += time.thread_time() - started
+            if self._seconds > _SECONDS + _SECONDS_A_TOKEN * len(self._generated):
+                raise ValueError(TOO_COMPLEX)
             if self._matcher.is_error():
                 raise ValueError(f"the output cannot go on in its structure: {failure_of(self._matcher)}")
         for *start, last in self._constraints.banned_sequences:
@@ -43,7 +53,7 @@ class TokenMask:
     # These two are made late, so that samples which are still waiting hold nothing.
     @cached_property
     def _matcher(self) -> "LLMatcher | None":
-        return self._compiled and self._compiled.deep_copy()
+        return self.compiled and self.compiled.deep_copy()
 
     @cached_property
     def _always(self) -> np.ndarray:

@@ -18,7 +18,7 @@ def _message(name: str, message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
         raise ValueError(f"{name} must have a role and content, not {reprlib.repr(message)}")
     content = message.get("content")
-    if content is None and message.get("tool_calls"):
+    if content is None and (message.get("tool_calls") or message["role"] == "assistant"):
         content = ""
     elif isinstance(content, list):
         content = "\n".join(_text_part(name, part) for part in content)
@@ -45,6 +45,8 @@ def _tool_call(name: str, call: Any) -> Any:
 
 
 def _text_part(name: str, part: Any) -> str:
+    if isinstance(part, str):
+        return part
     if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
         raise ValueError(f"{name} has a part that is not text: {reprlib.repr(part)}")
     return part["text"]

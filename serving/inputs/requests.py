@@ -28,6 +28,16 @@ class Prompt(NamedTuple):
     cache_salt: str | None = None
 
 
+class Settings(NamedTuple):
+    """Sampling settings, checked and compiled once for any number of prompts."""
+
+    params: SamplingParams
+    # For all samples but the first. That one scores the prompt, which leaves these free to share its pages.
+    unscored: SamplingParams
+    stop_token_ids: frozenset[int]
+    constraints: Constraints | None
+
+
 class RequestBuilder:
     """Everything that could make the engine fail is refused here, with a ValueError."""
 
@@ -67,23 +77,26 @@ class RequestBuilder:
         options = {"add_generation_prompt": True} | template_options
         return self.require_tokenizer("chat").render_chat(messages, **options)
 
-    def requests(self, prompt: Prompt, params: SamplingParams) -> list[TokenRequest]:
-        """One for each of the `n` samples."""
+    def settings(self, params: SamplingParams) -> Settings:
         params = checked_copy(params)
         self._check_params(params)
-        room = self.info.max_model_len - len(prompt.token_ids)
-        if not room and params.max_tokens != 0:
-            raise self._too_long(prompt)
-        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         if params.structured_outputs:
             # Only its grammar may end such an output, or one that had finished could be invalid.
             params = dataclasses.replace(params, stop=None, stop_token_ids=None, ignore_eos=False)
         stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self.eos_token_ids)
+        unscored = params if params.prompt_logprobs is None else dataclasses.replace(params, prompt_logprobs=None)
+        return Settings(params, unscored, stop_ids, self._constraints(params))
+
+    def requests(self, prompt: Prompt, settings: Settings) -> list[TokenRequest]:
+        """One for each of the `n` samples."""
+        params, unscored, stop_ids, constraints = settings
+        room = self.info.max_model_len - len(prompt.token_ids)
+        if not room and params.max_tokens != 0:
+            raise self._too_long(prompt)
+        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         salt = hashlib.sha256(ascii(prompt.cache_salt).encode()).digest()[:16] if prompt.cache_salt else b""
-        shared = TokenRequest(0, prompt.token_ids, params, 0, max_tokens, stop_ids, self._constraints(params), salt)
-        # The first sample scores the prompt, which leaves the others free to share its pages.
-        unscored = params if params.prompt_logprobs is None else dataclasses.replace(params, prompt_logprobs=None)
+        shared = TokenRequest(0, prompt.token_ids, params, 0, max_tokens, stop_ids, constraints, salt)
         return [
             dataclasses.replace(shared, id=next(self._ids), params=sample, seed=_sample_seed(seed, index))
             for index, sample in enumerate([params] + [unscored] * (params.n - 1))
@@ -108,7 +121,7 @@ class RequestBuilder:
             try:
                 # The engine compiles it again. Here, a fault can still be answered as a bad request.
                 self.grammars.matcher(grammar := grammar_text(params.structured_outputs))
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 raise ValueError(f"structured_outputs cannot be compiled: {' '.join(str(error).split())}") from None
         banned = [
             self.require_tokenizer("bad_words").encode(spelling, None, add_special_tokens=False)

@@ -25,7 +25,7 @@ class Hermes:
     """Text, with each call as JSON between <tool_call> tags. Qwen writes this too."""
 
     def __init__(self, names: Container[str]) -> None:
-        self._held, self._called = "", False
+        self._names, self._held, self._called = names, "", False
 
     def add(self, text: str, *, last: bool) -> tuple[str, list[CallPiece]]:
         self._held += text
@@ -33,7 +33,7 @@ class Hermes:
         while (start := self._held.find(_OPEN)) >= 0:
             body = self._held[start + len(_OPEN) :]
             found = _read_call(body) if last or _CLOSE in body else None
-            if not found or not (last or _CLOSE in found[1]):
+            if not found or found[0].name not in self._names or not (last or _CLOSE in found[1]):
                 break
             content += self._held[:start].rstrip()
             calls.append(found[0])

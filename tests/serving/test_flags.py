@@ -34,6 +34,10 @@ def test_a_typical_line_starts_with_one_notice(caplog):
     )
 
 
+def test_automatic_lengths_and_dotted_flags():
+    assert configs("a/b --max-model-len auto --limit_mm_per_prompt.image 0")[0] == EngineConfig(model="a/b")
+
+
 def test_a_config_file_gives_defaults(tmp_path):
     lines = [
         "model: a/b",

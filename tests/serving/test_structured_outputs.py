@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import jsonschema
@@ -11,6 +12,7 @@ import pytest
 
 from meshserve import GuidedDecodingParams, SamplingParams, StructuredOutputsParams
 from meshserve.serving.constraints.grammars import Grammars
+from meshserve.serving.constraints.masks import TokenMask
 from tests.references.compare import reference_cases
 
 
@@ -123,6 +125,28 @@ def test_a_bad_structure_is_refused(llm, structure, message):
 def test_a_long_chain_of_references_does_not_overflow_the_stack(llm):
     chain = "start: r0\n" + "".join(f'r{n}:"a" r{n + 1}\n' for n in range(28_000)) + 'r28000:"a"'
     assert llm.generate("a", shaped(max_tokens=3, grammar=chain))[0].outputs[0].text == "aaa"
+
+
+def test_a_number_never_equals_an_exclusive_bound(llm):
+    schema = {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}
+    (result,) = llm.generate("a", shaped(settings={"n": 16, "seed": 1}, json=schema))
+    assert all(0 < float(output.text) <= 0.5 for output in result.outputs if output.finish_reason == "stop")
+
+
+def test_thousands_of_choices(llm):
+    labels = [f"label{n}" for n in range(2500)]
+    assert llm.generate("a", shaped(choice=labels))[0].outputs[0].text in labels
+
+
+def test_a_mask_that_stalls_fails_its_own_request_alone(llm, monkeypatch):
+    release, allowed = threading.Event(), TokenMask.allowed
+    monkeypatch.setattr(TokenMask, "allowed", lambda mask: release.wait() if mask.compiled else allowed(mask))
+    with ThreadPoolExecutor(1) as thread:
+        other = thread.submit(llm.generate, "a", SamplingParams(allowed_token_ids=[7], max_tokens=200))
+        with pytest.raises(ValueError, match="too complex"):
+            llm.generate("a", shaped(settings={"n": 2}, regex="a+"))
+        assert other.result()[0].outputs[0].token_ids == [7] * 200
+    release.set()
 
 
 def test_a_dead_end_fails_that_request_alone(llm):

@@ -20,7 +20,7 @@ from meshserve.serving.outputs.tool_calls import CallPiece, ToolCallParser
 from meshserve.serving.outputs.types import CompletionOutput, RequestOutput
 
 # These would reach transformers' own arguments, not the template.
-_NOT_VARIABLES = {"chat_template", "conversation", "return_assistant_tokens_mask", "tokenize"}
+_NOT_VARIABLES = {"chat_template", "conversation", "messages", "self", "return_assistant_tokens_mask", "tokenize"}
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Chat(Exchange):
         (last,) = read_conversation(body.messages[-1:])
         self._role = last["role"] if body.continue_final_message else self.service.config.response_role
         self._echo = last["content"] if body.echo and last["role"] == self._role else ""
-        return [self._generation(frontend, prompt, params, own["max_tokens"])]
+        return [self._generation(frontend, prompt, own["max_tokens"])]
 
     def whole(self, results: dict[int, RequestOutput]) -> Json:
         return super().whole(results) | self._about_the_prompt(results[0])

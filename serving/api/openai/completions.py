@@ -37,7 +37,7 @@ class Completions(Exchange):
             prompts = [
                 frontend.builder.prompt(each, add_special_tokens=special, keep_last=keep_last) for each in inputs
             ]
-        return [self._generation(frontend, prompt, params, body.max_tokens) for prompt in prompts]
+        return [self._generation(frontend, prompt, body.max_tokens) for prompt in prompts]
 
     def choices(self, number: int, result: RequestOutput, output: CompletionOutput) -> Iterator[Json]:
         body, index = self.body, number * self._sampling.n + output.index

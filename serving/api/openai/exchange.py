@@ -106,14 +106,16 @@ class Exchange(ABC):
         self._spellings = spellings
         with blaming_the_named(spellings):
             given = {name: value for name, value in given.items() if value is not None}
-            return SamplingParams(**(defaults | frontend.builder.model_defaults | given))
+            params = SamplingParams(**(defaults | frontend.builder.model_defaults | given))
+            self._settings = frontend.builder.settings(params)
+        return params
 
     def _keep_last(self, frontend: Frontend, params: SamplingParams) -> int | None:
         if (count := self._body.truncate_prompt_tokens) == -1:
             return max(frontend.builder.info.max_model_len - (1 if params.max_tokens is None else params.max_tokens), 1)
         return count
 
-    def _generation(self, frontend: Frontend, prompt: Prompt, params: SamplingParams, asked: int | None) -> Generation:
+    def _generation(self, frontend: Frontend, prompt: Prompt, asked: int | None) -> Generation:
         """`asked` is the request's own max_tokens. Like OpenAI, and unlike `LLM`, this does not lower it to fit."""
         longest, length = frontend.builder.info.max_model_len, len(prompt.token_ids)
         with blaming_the_named(self._spellings):
@@ -123,7 +125,7 @@ class Exchange(ABC):
                     f"maximum context length is {longest:,} tokens (max_model_len)"
                 )
             self._prompt_tokens += length
-            return frontend.prepare(self.id, prompt._replace(cache_salt=self._body.cache_salt), params)
+            return frontend.prepare(self.id, prompt._replace(cache_salt=self._body.cache_salt), self._settings)
 
 
 def _structures(body: GenerationBody) -> dict[str, Json]:
@@ -133,10 +135,12 @@ def _structures(body: GenerationBody) -> dict[str, Json]:
         if (value := getattr(body, f"guided_{kind}", None)) is not None
     }
     if fields := {name: value for name, value in (body.structured_outputs or {}).items() if value not in (None, False)}:
+        # It could only loosen the bound on whitespace.
+        fields.pop("whitespace_pattern", None)
         if unknown := fields.keys() - {*KINDS, "disable_any_whitespace"}:
             raise ApiError(f"structured_outputs.{min(unknown)[:100]} is not supported", "structured_outputs")
         asked["structured_outputs"] = fields
-    if (form := body.response_format) and form.type == "json_object" and not asked:
+    if (form := body.response_format) and form.type == "json_object" and "guided_json" not in asked:
         asked["response_format"] = {"json_object": True}
     if form and form.type == "json_schema":
         if form.json_schema is None:

@@ -190,6 +190,7 @@ def test_vllms_own_fields(api):
         ({"messages": [{"role": "user", "content": "a" * 300}]}, "messages"),
         ({"messages": CHAT, "logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"messages": CHAT, "max_completion_tokens": -1}, "max_completion_tokens"),
+        ({"messages": CHAT, "chat_template_kwargs": {"messages": 1}}, "chat_template_kwargs"),
         ({"messages": CHAT, "tool_choice": "required"}, "tool_choice"),
         ({"messages": CHAT, "chat_template": "{{ 1 }}"}, "chat_template"),
         ({"messages": CHAT, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),

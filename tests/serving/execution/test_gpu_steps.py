@@ -21,7 +21,7 @@ from meshserve.serving.scheduling.scheduler import Capacity
 from meshserve.sharding.mesh import build_mesh
 from tests.gpu_targets import TARGETS, needs_cuda_compiler, run_in_subprocess
 
-pytestmark = needs_cuda_compiler
+pytestmark = [needs_cuda_compiler, pytest.mark.whole_steps]
 
 LAYERS = 2
 CAPACITY = Capacity(num_pages=9000, page_size=16, max_model_len=131072, max_sequences=256, max_step_tokens=2048)

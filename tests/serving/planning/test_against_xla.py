@@ -22,7 +22,7 @@ from meshserve.sharding.mesh import build_mesh
 from tests.gpu_targets import TARGETS, needs_cuda_compiler, run_in_subprocess
 from tests.servers import ROOT
 
-pytestmark = needs_cuda_compiler
+pytestmark = [needs_cuda_compiler, pytest.mark.whole_steps]
 
 SETUPS = [("llama-3-70b", "a100"), ("llama-3.1-405b-fp8", "h100"), ("llama-3.1-405b-fp8", "a100")]
 

@@ -1,0 +1,48 @@
+"""Makes a step's masks under a deadline, so that one grammar cannot hold up the whole batch."""
+
+import threading
+from collections.abc import Mapping
+
+import numpy as np
+
+from meshserve.serving.constraints.masks import TOO_COMPLEX, TokenMask
+
+_SECONDS_A_MASK = 1.0
+
+# By request id, the mask or why there is none.
+Outcomes = dict[int, np.ndarray | ValueError]
+
+
+def make_masks(masks: Mapping[int, TokenMask]) -> Outcomes:
+    outcomes: Outcomes = {}
+    while left := {number: mask for number, mask in masks.items() if number not in outcomes}:
+        outcomes |= _until_one_stalls(left)
+    return outcomes
+
+
+def _until_one_stalls(masks: Mapping[int, TokenMask]) -> Outcomes:
+    """llguidance cannot be interrupted, so a thread that is stuck in it is left behind."""
+    made: Outcomes = {}
+    abandoned = threading.Event()
+
+    def work() -> None:
+        for number, mask in masks.items():
+            if abandoned.is_set():
+                return
+            try:
+                made[number] = mask.allowed()
+            except BaseException as error:  # A panic in Rust is not an Exception.
+                made[number] = ValueError(str(error))
+
+    worker, seen = threading.Thread(target=work, name="meshserve-masks", daemon=True), -1
+    worker.start()
+    while worker.is_alive() and len(made) > seen:
+        seen = len(made)
+        worker.join(_SECONDS_A_MASK)
+    abandoned.set()
+    outcomes = dict(made)
+    if stuck := next((mask for number, mask in masks.items() if number not in outcomes), None):
+        # The other samples of its grammar would stall in turn.
+        alike = [number for number, mask in masks.items() if number not in outcomes and mask.compiled is stuck.compiled]
+        outcomes |= dict.fromkeys(alike, ValueError(TOO_COMPLEX))
+    return outcomes
