@@ -57,7 +57,8 @@ def grammar_text(params: StructuredOutputsParams) -> str:
             json.dumps(choice, ensure_ascii=False) for choice in params.choice
         )
     if params.regex:
-        return llguidance.grammar_from("regex", params.regex)
+        # By default \d takes the digits of every script.
+        return f"start: /{llguidance.regex_to_lark(params.regex, use_ascii='d')}/"
     if params.grammar:
         return llguidance.grammar_from("grammar", params.grammar)
     schema = json.loads(params.json) if params.json else {"type": "object"}

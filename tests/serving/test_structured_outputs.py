@@ -47,7 +47,8 @@ def test_json_that_finishes_validates(llm, settings):
 @pytest.mark.parametrize(
     ("structure", "pattern"),
     [
-        ({"regex": r"\d{3}-[a-c]+x"}, r"\d{3}-[a-c]+x"),
+        ({"regex": r"\d{3}-[a-c]+x"}, "[0-9]{3}-[a-c]+x"),
+        ({"json": {"type": "string", "pattern": r"^\d{3}$"}}, '"[0-9]{3}"'),
         ({"choice": ["yes", "yes, 日本", 'say "\\"', "😀"]}, r'yes|yes, 日本|say "\\"|😀'),
         ({"grammar": 'root ::= "(" item ")"\nitem ::= "a" | "b" item'}, r"\(b*a\)"),
         ({"grammar": 'start: "[" NUMBER "]"\nNUMBER: /[0-9]{2}/'}, r"\[\d\d\]"),

@@ -12,7 +12,7 @@ from meshserve import SamplingParams, StructuredOutputsParams
 CHAT = [{"role": "user", "content": "hello"}]
 STRUCTURES = {
     "json": ({"enum": [{"a": 1}]}, r'\{\s*"a"\s*:\s*1\s*\}'),
-    "regex": (r"\d{3}", r"\d{3}"),
+    "regex": (r"\d{3}/", "[0-9]{3}/"),
     "choice": (["up", "down"], "up|down"),
     "grammar": ('root ::= "x" [0-9]', r"x\d"),
 }
