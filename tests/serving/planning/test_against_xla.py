@@ -45,13 +45,15 @@ def compile_planned(model_name, card, layers):
 
     with target.compiling(mesh):
         prefill = compile_for(mesh, steps.prefill(capacity.max_step_tokens))
-        pick, sample = (compile_for(mesh, step(capacity.max_sequences)) for step in (steps.pick, steps.sample))
+        after = steps.pick, steps.sample, steps.score
+        pick, sample, score = (compile_for(mesh, step(capacity.max_sequences)) for step in after)
     memories = [program.memory_analysis() for program in (prefill, pick, sample)]
     # The hidden states are an argument of the first two. The logits are one of the third, and last no longer.
     hidden, logits = steps.state_shapes.model.hidden.size * 2, memories[1].output_size_in_bytes
     kept_bytes = sum(memory.argument_size_in_bytes for memory in memories) - hidden - logits
+    sampling = logits + max(program.memory_analysis().temp_size_in_bytes for program in (sample, score))
     return {
-        "xla": kept_bytes + max(memories[0].temp_size_in_bytes, logits + memories[2].temp_size_in_bytes),
+        "xla": kept_bytes + max(memories[0].temp_size_in_bytes, sampling),
         "weights": plan.weight_bytes,
         "cache": capacity.num_pages * plan.page_bytes,
         "working": plan.working_bytes,
