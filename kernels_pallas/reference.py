@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.paged import KVPages, PagedRows, ScoreRule
+from meshserve.kernels_pallas.runs import locate
 
 _MASKED = -1e30
 # Measured on a CPU: large enough to hide a loop's overhead, small enough to stay in its cache.
@@ -54,7 +55,7 @@ class XlaAttention:
         block_counts = positions // block + 1 - first_blocks
 
         def take_blocks(turn: Array, so_far: _Partial) -> _Partial:
-            row, number = _locate(turn * at_once + jnp.arange(at_once), block_counts)
+            row, number = locate(turn * at_once + jnp.arange(at_once), block_counts)
             first_keys = (first_blocks[row] + number) * block
             new = _attend(grouped[row], positions[row, None], cache, rows.page_table, row, first_keys, block, rule)
             peak = so_far.peak.at[row].max(new.peak)
@@ -87,7 +88,7 @@ def _attend_in_tiles(
     tile_counts, lanes = -(-query_counts // tile), jnp.arange(tile)
 
     def take_tile(tile_number: Array, attended: Array) -> Array:
-        row, number = _locate(tile_number[None], tile_counts)
+        row, number = locate(tile_number[None], tile_counts)
         offsets = number * tile + lanes
         real = offsets < query_counts[row]
         token_indices = jnp.where(real, rows.query_starts[row] + offsets, tokens)
@@ -147,10 +148,3 @@ def _attend(
 
 def _first_visible(positions: Array, rule: ScoreRule) -> Array:
     return jnp.maximum(positions - rule.window + 1, 0) if rule.window else jnp.zeros_like(positions)
-
-
-def _locate(items: Int[Array, " items"], sizes: Int[Array, " groups"]) -> tuple[Array, Array]:
-    """The group of each item and its place there, with groups laid end to end. Extra items overrun the last."""
-    ends = jnp.cumsum(sizes)
-    group = (items[:, None] >= ends[:-1]).sum(axis=1)
-    return group, items - (ends - sizes)[group]

@@ -1,0 +1,45 @@
+"""The grouped product in plain XLA. Its own `ragged_dot` would multiply every row by every weight."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from meshserve.kernels_pallas.fp8.product import Activations
+from meshserve.kernels_pallas.fp8.reference import XlaFp8Product
+from meshserve.kernels_pallas.runs import locate
+
+_SMALLEST_TILE, _LARGEST_TILE = 4, 256
+
+
+@dataclass(frozen=True)
+class XlaGroupedProduct:
+    name = "XLA"
+
+    def __call__(
+        self,
+        x: Float[Array, "rows in"],
+        weight: Float[Array, "groups out in"],
+        scale: Float[Array, "groups row_blocks column_blocks"] | None,
+        group_sizes: Int[Array, " groups"],
+    ) -> Float[Array, "rows out"]:
+        # A little above an even share, so that most groups take one tile and their weight is read once.
+        tile = min(max(5 * len(x) // (4 * len(weight)), _SMALLEST_TILE), _LARGEST_TILE, len(x))
+        tile_counts, first_rows = -(-group_sizes // tile), jnp.cumsum(group_sizes) - group_sizes
+
+        def take_tile(tile_number: Array, y: Array) -> Array:
+            (group,), (number,) = locate(tile_number[None], tile_counts)
+            offsets = number * tile + jnp.arange(tile)
+            rows = jnp.where(offsets < group_sizes[group], first_rows[group] + offsets, len(x))
+            product = _multiply(x.at[rows].get(mode="clip"), weight[group], None if scale is None else scale[group])
+            return y.at[rows].set(product, mode="drop")
+
+        return lax.fori_loop(0, tile_counts.sum(), take_tile, jnp.zeros((len(x), weight.shape[1]), x.dtype))
+
+
+def _multiply(x: Array, weight: Array, scale: Array | None) -> Array:
+    if scale is not None:
+        return XlaFp8Product()(x, weight, scale, Activations(rounded=False), x.dtype)
+    # By default a GPU rounds float32 operands to 10 bits.
+    return jnp.einsum("ti,oi->to", x, weight, precision=lax.Precision.HIGHEST if x.dtype == jnp.float32 else None)
