@@ -1,7 +1,7 @@
 """Kernels are proved on the user's own card before they are trusted. XLA takes over from any that fail."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -23,6 +23,17 @@ class _Named(Protocol):
 
 
 Kernels = TypeVar("Kernels", bound=_Named)
+Layer = TypeVar("Layer")
+
+
+def served_layers(kind: str, reasons: Mapping[Layer, str | None]) -> list[Layer]:
+    """The layers with no reason to be left to XLA. Raises `Unusable` if there are none."""
+    refusals = ", and ".join(sorted(set(filter(None, reasons.values()))))
+    if all(reasons.values()):
+        raise Unusable(refusals or f"the model has no {kind} layers")
+    if refusals:
+        logger.info("Some %s layers are left to XLA, because %s.", kind, refusals)
+    return [layer for layer, reason in reasons.items() if not reason]
 
 
 @dataclass(frozen=True)

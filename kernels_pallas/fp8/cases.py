@@ -34,11 +34,18 @@ def random_fp8_case(tokens: int, weight: tuple[int, ...], scale: tuple[int, ...]
 
 
 def largest_fp8_error(product: Fp8Product, case: Fp8Case, activations: Activations, dtype: DTypeLike) -> float:
-    """Relative to each output and to the terms that it sums. NaN counts as infinitely far."""
-    x, weight = case.x.astype(np.float32), case.weight.astype(np.float32)
-    weight *= np.kron(case.scale, np.ones(np.floor_divide(weight.shape, case.scale.shape), np.float32))
+    got = np.asarray(_run(product, case, activations, dtype))
+    return largest_product_error(got, case.x, restored(case.weight, case.scale))
+
+
+def restored(weight: np.ndarray, scale: np.ndarray) -> Float[np.ndarray, "out in"]:
+    return weight.astype(np.float32) * np.kron(scale, np.ones(np.floor_divide(weight.shape, scale.shape), np.float32))
+
+
+def largest_product_error(got: np.ndarray, x: np.ndarray, weight: np.ndarray) -> float:
+    """From `x @ weight.T`, relative to each output and to the terms that it sums. NaN counts as infinitely far."""
+    got, x, weight = (array.astype(np.float32) for array in (got, x, weight))
     expected, spread = x @ weight.T, np.sqrt(np.square(x) @ np.square(weight).T)
-    got = np.asarray(_run(product, case, activations, dtype), np.float32)
     return float(np.nan_to_num(np.abs(got - expected) / (np.abs(expected) + spread), nan=np.inf).max())
 
 

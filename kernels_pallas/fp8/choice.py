@@ -1,6 +1,5 @@
 """Chooses how a device multiplies by FP8 weights."""
 
-import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,12 +10,10 @@ from meshserve.kernels_pallas.fp8.cases import largest_fp8_error, random_fp8_cas
 from meshserve.kernels_pallas.fp8.cpu import CpuFp8Product
 from meshserve.kernels_pallas.fp8.product import Activations, Fp8Product
 from meshserve.kernels_pallas.fp8.reference import XlaFp8Product, has_fp8_arithmetic
-from meshserve.kernels_pallas.trial import Trial, Unusable
+from meshserve.kernels_pallas.trial import Trial, served_layers
 
 if TYPE_CHECKING:
     from meshserve.kernels_pallas.mosaic import Card
-
-logger = logging.getLogger(__name__)
 
 # A small layer stands in for the model's, which would need their size again in memory. It has enough blocks to reuse
 # every buffer of a ring, and the token counts reach every size of tile, with the inputs split and whole.
@@ -40,23 +37,18 @@ def choose_fp8_product(requested: str, device: jax.Device, layers: Iterable[Laye
         return CpuFp8Product()
 
     major, minor = map(int, device.compute_capability.split("."))
-    reasons: dict[LayerShape, str | None] = {}
+    served: list[LayerShape] = []
 
     def make() -> Fp8Product:
         # Imported here because older versions of JAX cannot.
         from meshserve.kernels_pallas.mosaic import MosaicFp8Product, card_and_interpreter
 
         kernels = MosaicFp8Product(*card_and_interpreter(device))
-        reasons.update({layer: kernels.left_to_xla(*layer, dtype) for layer in layers})
-        refusals = ", and ".join(sorted(set(filter(None, reasons.values()))))
-        if all(reasons.values()):
-            raise Unusable(refusals or "no layer is quantized")
-        if refusals:
-            logger.info("Some FP8 layers are left to XLA, because %s.", refusals)
+        served.extend(served_layers("FP8", {layer: kernels.left_to_xla(*layer, dtype) for layer in layers}))
         return kernels
 
     def measure(kernels: Fp8Product) -> dict[str, float]:
-        return _errors(kernels, [layer for layer, reason in reasons.items() if not reason], dtype)
+        return _errors(kernels, served, dtype)
 
     fallback: Fp8Product = XlaFp8Product(has_fp8_arithmetic((major, minor)))
     return Trial("FP8 products", "fp8_backend", requested, device).choose(make, measure, fallback)
