@@ -24,7 +24,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from unittest import mock
 
@@ -32,6 +32,7 @@ import jax
 import numpy as np
 import pytest
 from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 HAS_MOSAIC = jax.__version_info__ >= (0, 11)
 _HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
@@ -139,6 +140,23 @@ class Target:
             yield kernels
             log.seek(0)
             kernels += parse_ptxas(log.read())
+
+    def compile_kernel(self, function, *shapes):
+        """Facts about a function with one kernel, on one device. Each argument is a shape and a type, or None."""
+        mesh, whole = Mesh(self.devices(), "tensor"), PartitionSpec()
+        arguments = [shape and jax.ShapeDtypeStruct(*shape, sharding=NamedSharding(mesh, whole)) for shape in shapes]
+        step = jax.shard_map(function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+
+        with self.compiling(mesh), mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1"), _standard_output() as output:
+            program = jax.jit(step).lower(*arguments).compile()
+            output.seek(0)
+            log = output.read()
+        (kernel,) = parse_ptxas(log[log.index("ptxas ") :])
+        return {
+            **asdict(kernel),
+            "temporary_bytes": program.memory_analysis().temp_size_in_bytes,
+            "arithmetic": sorted(set(re.findall(r"\b(?:wgmma\.mma|mma\.|fma\.|mul\.\S*f)\S*", log))),
+        }
 
 
 TARGETS = {

@@ -1,8 +1,9 @@
-"""Paged attention and FP8 products in Pallas's Mosaic GPU backend. Needs JAX 0.11 or later."""
+"""Paged attention, FP8 products and grouped products in Pallas's Mosaic GPU backend. Needs JAX 0.11 or later."""
 
 from meshserve.kernels_pallas.mosaic.attention import MosaicAttention
 from meshserve.kernels_pallas.mosaic.card import Card, card_and_interpreter
 from meshserve.kernels_pallas.mosaic.fp8.product import MosaicFp8Product
+from meshserve.kernels_pallas.mosaic.grouped.product import MosaicGroupedProduct
 from meshserve.kernels_pallas.mosaic.tiling import Tiling
 
-__all__ = ["Card", "MosaicAttention", "MosaicFp8Product", "Tiling", "card_and_interpreter"]
+__all__ = ["Card", "MosaicAttention", "MosaicFp8Product", "MosaicGroupedProduct", "Tiling", "card_and_interpreter"]

@@ -1,7 +1,7 @@
 """Moving chosen rows between global memory and registers.
 
 The queries of a tile are not evenly spaced in memory, and a tile may own only some of its rows. Pallas has no gather
-or masked store for Mosaic GPU, so these two are written one level down, and the interpreter gets plain stand-ins.
+or masked store for Mosaic GPU, so these are written one level down, and the interpreter gets plain stand-ins.
 """
 
 from collections.abc import Iterator
@@ -70,6 +70,11 @@ def scatter_rows(
         return
 
     indices, layout = _element_indices(target, rows, layout)
+    scatter_elements(target, indices, values, layout)
+
+
+def scatter_elements(target: Ref, indices: tuple[Array, ...], values: Array, layout: Layout) -> None:
+    """`target[indices] = values` on a card, leaving out the rows numbered `SKIP`."""
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, *[layout] * len(indices)))
     def scatter(_: Any, target: ir.Value, values: mgpu.FragmentedArray, *indices: mgpu.FragmentedArray) -> None:

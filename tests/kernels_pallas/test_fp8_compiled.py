@@ -1,23 +1,17 @@
 """The FP8 kernels compiled to machine code, with no GPU present. `pytest -s` prints what each one uses."""
 
 import math
-import os
-import re
-from dataclasses import asdict
 from functools import partial
-from unittest import mock
 
-import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 pytest.importorskip("jax", minversion="0.11")
 
 from meshserve.kernels_pallas.fp8.choice import fp8_product_for
 from meshserve.kernels_pallas.fp8.product import FP8, Activations
-from meshserve.kernels_pallas.mosaic.fp8.plan import BLOCK, Plan
-from tests.gpu_targets import TARGETS, _standard_output, needs_cuda_compiler, parse_ptxas, run_in_subprocess
+from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, Plan
+from tests.gpu_targets import TARGETS, needs_cuda_compiler, run_in_subprocess
 
 MMA = "mma.sync.aligned.m16n8k16.row.col.f32."
 # Tokens, one device's weight, whether it has block scales, whether x may be rounded, its type, and the instruction.
@@ -35,23 +29,9 @@ PRODUCTS = {
 
 
 def compile_product(target, tokens, weight, has_blocks, rounded, dtype):
-    mesh = Mesh(target.devices(), "tensor")
-    array = partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, PartitionSpec()))
     scale = (weight[0] // BLOCK, weight[1] // BLOCK) if has_blocks else (weight[0], 1)
-    arguments = array((tokens, weight[1]), dtype), array(weight, FP8), array(scale, jnp.float32)
     product = partial(fp8_product_for(target.card), activations=Activations(rounded), dtype=dtype)
-    step = jax.shard_map(product, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec(), check_vma=False)
-
-    with target.compiling(mesh), mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1"), _standard_output() as output:
-        program = jax.jit(step).lower(*arguments).compile()
-        output.seek(0)
-        log = output.read()
-    (kernel,) = parse_ptxas(log[log.index("ptxas ") :])
-    return {
-        **asdict(kernel),
-        "temporary_bytes": program.memory_analysis().temp_size_in_bytes,
-        "arithmetic": sorted(set(re.findall(r"\b(?:wgmma\.mma|mma\.|fma\.|mul\.\S*f)\S*", log))),
-    }
+    return target.compile_kernel(product, ((tokens, weight[1]), dtype), (weight, FP8), (scale, jnp.float32))
 
 
 def compile_products(name):

@@ -12,8 +12,9 @@ from jaxtyping import Array, Float
 
 from meshserve.kernels_pallas.fp8.product import FP8, quantize
 from meshserve.kernels_pallas.mosaic.card import Card
-from meshserve.kernels_pallas.mosaic.fp8.plan import BLOCK, Plan
-from meshserve.kernels_pallas.mosaic.fp8.tiles import SUMS_LAYOUT, Operands, Sums, multiply_tiles
+from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, Plan
+from meshserve.kernels_pallas.mosaic.matmul.stores import SUMS_LAYOUT, Sums
+from meshserve.kernels_pallas.mosaic.matmul.tiles import Operands, multiply_tiles
 from meshserve.kernels_pallas.mosaic.spec import Ref
 
 _WGMMA_ROWS = 64

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -11,8 +10,19 @@ from meshserve.kernels_pallas.fp8.product import Activations
 from meshserve.kernels_pallas.fp8.reference import XlaFp8Product, has_fp8_arithmetic
 from meshserve.kernels_pallas.mosaic.card import Card
 from meshserve.kernels_pallas.mosaic.fp8.blockwise import blockwise_product
-from meshserve.kernels_pallas.mosaic.fp8.plan import BLOCK
+from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK
 from meshserve.kernels_pallas.mosaic.fp8.widening import widening_product
+
+
+def unsupported_fp8(weight: tuple[int, ...], scale: tuple[int, ...]) -> str | None:
+    """Why the kernels cannot tile an FP8 matrix and its scales, if they cannot."""
+    (outputs, inputs), (row_blocks, column_blocks) = weight, scale
+    if outputs % BLOCK or inputs % BLOCK:
+        return f"the kernels take sizes that are multiples of {BLOCK}, not {outputs} x {inputs}"
+    block = outputs // row_blocks, inputs // column_blocks
+    if column_blocks > 1 and block != (BLOCK, BLOCK):
+        return f"the kernels take blocks of {BLOCK} x {BLOCK}, not {block[0]} x {block[1]}"
+    return None
 
 
 @dataclass(frozen=True)
@@ -33,15 +43,9 @@ class MosaicFp8Product:
         """Why no kernel takes a layer with these shapes and activations of this type, if none does."""
         if reason := self.card.unsupported(dtype):
             return reason
-        (outputs, inputs), (row_blocks, column_blocks) = weight, scale
-        if column_blocks == 1 and activations.rounded and has_fp8_arithmetic(self.card.capability):
+        if scale[1] == 1 and activations.rounded and has_fp8_arithmetic(self.card.capability):
             return "XLA uses this card's FP8 arithmetic where a row has one scale"
-        if outputs % BLOCK or inputs % BLOCK:
-            return f"the kernels take sizes that are multiples of {BLOCK}, not {outputs} x {inputs}"
-        block = outputs // row_blocks, inputs // column_blocks
-        if column_blocks > 1 and block != (BLOCK, BLOCK):
-            return f"the kernels take blocks of {BLOCK} x {BLOCK}, not {block[0]} x {block[1]}"
-        return None
+        return unsupported_fp8(weight, scale)
 
     def __call__(
         self,
@@ -53,8 +57,6 @@ class MosaicFp8Product:
     ) -> Float[Array, "tokens out"]:
         if self.left_to_xla(weight.shape, scale.shape, activations, x.dtype):
             return XlaFp8Product(has_fp8_arithmetic(self.card.capability))(x, weight, scale, activations, dtype)
-        if scale.shape[1] == 1:
-            scale = jnp.repeat(scale[:, 0], len(weight) // len(scale))
-        elif self.card.has_wgmma and activations.rounded:
+        if scale.shape[1] > 1 and self.card.has_wgmma and activations.rounded:
             return blockwise_product(self.card, self.interpret, x, weight, scale, activations.cap, dtype)
         return widening_product(self.card, self.interpret, x, weight, scale, dtype)

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.mosaic.card import Card
 from meshserve.kernels_pallas.mosaic.fp8.bits import widen
-from meshserve.kernels_pallas.mosaic.fp8.plan import BLOCK, Plan
-from meshserve.kernels_pallas.mosaic.fp8.tiles import Operands, Sums, multiply_tiles, zero_sums
+from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, Plan
+from meshserve.kernels_pallas.mosaic.matmul.stores import Sums
+from meshserve.kernels_pallas.mosaic.matmul.tiles import Operands, multiply_tiles, zero_sums
 from meshserve.kernels_pallas.mosaic.products import multiply_add
 
 _HALF = BLOCK // 2
@@ -23,18 +24,23 @@ def widening_product(
     card: Card,
     interpret: plgpu.InterpretGPUParams | None,
     x: Float[Array, "tokens in"],
-    weight: Float[Array, "out in"],
-    scale: Float[Array, "..."],
+    weight: Float[Array, "stacked_out in"],
+    scale: Float[Array, "row_blocks column_blocks"],
     dtype: DTypeLike,
+    group_sizes: Int[Array, " groups"] | None = None,
 ) -> Float[Array, "tokens out"]:
-    """`scale` is [out] or [out / 128, in / 128]."""
+    """With `group_sizes`, the groups' weights are stacked, and so are their scales."""
+    groups = 1 if group_sizes is None else len(group_sizes)
+    if scale.shape[1] == 1:
+        scale = jnp.repeat(scale[:, 0], len(weight) // len(scale))
     # Block scales need a second set of sums.
     most_tokens = 128 if scale.ndim == 1 else 64
-    plan = Plan(card, interpret, len(x), len(weight), x.shape[1], most_tokens, x.dtype.itemsize)
+    outputs = len(weight) // groups
+    plan = Plan(card, interpret, len(x), outputs, x.shape[1], most_tokens, x.dtype.itemsize, groups=groups)
     # Widening parts a step's even columns from its odd ones. Ordering x to match is cheaper than mixing them again.
     parted = x.reshape(len(x), -1, _HALF, 2).swapaxes(2, 3).reshape(x.shape)
     operands = Operands(weight, jnp.pad(parted, ((0, plan.padded_tokens - len(x)), (0, 0))))
-    return multiply_tiles(plan, "fp8_widening", partial(_add_step, plan), operands, scale, dtype)
+    return multiply_tiles(plan, "fp8_widening", partial(_add_step, plan), operands, scale, dtype, group_sizes)
 
 
 def _add_step(plan: Plan, sums: Sums, step: Operands, block_scale: Float[Array, ""] | None) -> Sums:

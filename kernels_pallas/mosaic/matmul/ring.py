@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from meshserve.kernels_pallas.mosaic.fp8.plan import Plan
+from meshserve.kernels_pallas.mosaic.matmul.plan import Plan
 from meshserve.kernels_pallas.mosaic.spec import Ref, Scalar
 
 

@@ -1,0 +1,1 @@
+"""Grouped products in Pallas's Mosaic GPU backend."""

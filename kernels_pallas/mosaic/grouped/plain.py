@@ -1,0 +1,40 @@
+"""The grouped product with 16-bit weights."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from meshserve.kernels_pallas.mosaic.card import Card
+from meshserve.kernels_pallas.mosaic.matmul.plan import Plan
+from meshserve.kernels_pallas.mosaic.matmul.stores import Sums
+from meshserve.kernels_pallas.mosaic.matmul.tiles import Operands, multiply_tiles
+from meshserve.kernels_pallas.mosaic.products import multiply_add
+
+
+# Under jit, layers of one shape share a trace of the kernel.
+@partial(jax.jit, static_argnames=("card", "interpret"))
+def plain_product(
+    card: Card,
+    interpret: plgpu.InterpretGPUParams | None,
+    x: Float[Array, "tokens in"],
+    weight: Float[Array, "stacked_out in"],
+    group_sizes: Int[Array, " groups"],
+) -> Float[Array, "tokens out"]:
+    groups, size = len(group_sizes), x.dtype.itemsize
+    plan = Plan(card, interpret, len(x), len(weight) // groups, x.shape[1], 128, size, weight_bytes=size, groups=groups)
+    operands = Operands(weight, jnp.pad(x, ((0, plan.padded_tokens - len(x)), (0, 0))))
+    add_step = partial(_add_with_wgmma if card.has_wgmma else _add_with_mma, plan)
+    return multiply_tiles(plan, "grouped", add_step, operands, None, x.dtype, group_sizes)
+
+
+def _add_with_wgmma(plan: Plan, sums: Sums, step: Operands, _scale: Array | None) -> Sums:
+    return pl.run_state(lambda total: plgpu.wgmma(total, step.weight, step.x.transpose((1, 0))))(plgpu.ACC.init(sums))
+
+
+def _add_with_mma(plan: Plan, sums: Sums, step: Operands, _scale: Array | None) -> Sums:
+    weights = plgpu.load(step.weight, layout=plgpu.Layout.MMA_LHS(step.weight.dtype))
+    return multiply_add(sums, weights, step.x.transpose((1, 0)), plan.interpret is not None)

@@ -1,0 +1,55 @@
+"""The kernels behind the `GroupedProduct` protocol."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from meshserve.kernels_pallas.grouped.reference import XlaGroupedProduct
+from meshserve.kernels_pallas.mosaic.card import Card
+from meshserve.kernels_pallas.mosaic.fp8.product import unsupported_fp8
+from meshserve.kernels_pallas.mosaic.fp8.widening import widening_product
+from meshserve.kernels_pallas.mosaic.grouped.plain import plain_product
+from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, STEP_BYTES
+
+
+@dataclass(frozen=True)
+class MosaicGroupedProduct:
+    """Gives each layer to the kernel that suits it, or to XLA."""
+
+    card: Card
+    # Runs the kernels on the CPU.
+    interpret: plgpu.InterpretGPUParams | None = None
+
+    @property
+    def name(self) -> str:
+        return "Mosaic GPU"
+
+    def left_to_xla(self, weight: tuple[int, ...], scale: tuple[int, ...] | None, dtype: DTypeLike) -> str | None:
+        """Why no kernel takes a layer with these shapes and activations of this type, if none does."""
+        if reason := self.card.unsupported(dtype):
+            return reason
+        if scale is not None:
+            return unsupported_fp8(weight[1:], scale[1:])
+        (_, outputs, inputs), depth = weight, STEP_BYTES // jnp.dtype(dtype).itemsize
+        if outputs % BLOCK or inputs % depth:
+            return f"the kernels take sizes that are multiples of {BLOCK} x {depth}, not {outputs} x {inputs}"
+        return None
+
+    def __call__(
+        self,
+        x: Float[Array, "rows in"],
+        weight: Float[Array, "groups out in"],
+        scale: Float[Array, "groups row_blocks column_blocks"] | None,
+        group_sizes: Int[Array, " groups"],
+    ) -> Float[Array, "rows out"]:
+        mixes_types = scale is None and weight.dtype != x.dtype
+        if mixes_types or self.left_to_xla(weight.shape, None if scale is None else scale.shape, x.dtype):
+            return XlaGroupedProduct()(x, weight, scale, group_sizes)
+        stacked = weight.reshape(-1, weight.shape[2])
+        if scale is None:
+            return plain_product(self.card, self.interpret, x, stacked, group_sizes)
+        stacked_scale = scale.reshape(-1, scale.shape[2])
+        return widening_product(self.card, self.interpret, x, stacked, stacked_scale, x.dtype, group_sizes)

@@ -1,0 +1,1 @@
+"""The tiled matrix product that the FP8 and grouped kernels share."""

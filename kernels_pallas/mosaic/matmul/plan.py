@@ -1,0 +1,114 @@
+"""How a product is cut into the work of thread blocks."""
+
+from dataclasses import dataclass
+
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from meshserve.kernels_pallas.mosaic.card import Card
+from meshserve.kernels_pallas.mosaic.tiling import BARRIER_BYTES
+
+# A thread block owns this many outputs.
+BLOCK = 128
+# Each step of its loop takes this much of a row of the weight: the widest swizzle, and in FP8 one block of scales.
+STEP_BYTES = 128
+# A copy into swizzled memory can start only at a multiple of this row.
+TOKEN_ALIGNMENT = 8
+
+_FEWEST_TOKENS = 16  # cp.async cannot share a smaller tile out among four warps.
+_RESIDENTS = 2  # Thread blocks on a multiprocessor. One multiplies while the other waits or rescales.
+_MOST_STAGES = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    card: Card
+    interpret: plgpu.InterpretGPUParams | None
+    tokens: int
+    outputs: int
+    inputs: int
+    most_tokens: int  # As many as a thread block has registers for.
+    activation_bytes: int
+    weight_bytes: int = 1
+    groups: int = 1  # Runs of tokens, each with a weight of its own.
+
+    @property
+    def uses_tma(self) -> bool:
+        """The interpreter has no cp.async."""
+        return self.card.has_tma or self.interpret is not None
+
+    @property
+    def depth(self) -> int:
+        """The inputs of one step."""
+        return STEP_BYTES // self.weight_bytes
+
+    @property
+    def steps(self) -> int:
+        return self.inputs // self.depth
+
+    @property
+    def output_tiles(self) -> int:
+        return self.outputs // BLOCK
+
+    @property
+    def busy_groups(self) -> int:
+        """The most that can have tokens."""
+        return min(self.groups, self.tokens)
+
+    @property
+    def tile_tokens(self) -> int:
+        """The tokens of one thread block."""
+        wanted = self.tokens
+        if self.groups > 1:
+            # Above an even share, so that most groups take one tile wherever they start.
+            wanted = min(5 * self.tokens // (4 * self.busy_groups) + TOKEN_ALIGNMENT - 1, self.tokens)
+        size = min(max(pl.next_power_of_2(wanted), _FEWEST_TOKENS), self.most_tokens)
+        # One step must be fetched while another is multiplied.
+        while size > _FEWEST_TOKENS and self._stages_that_fit(size) < 2:
+            size //= 2
+        return size
+
+    @property
+    def token_swizzle(self) -> int:
+        # cp.async shares the smallest tile out among four warps only if it is two swizzles wide.
+        is_shared_across = not self.uses_tma and self.tile_tokens == _FEWEST_TOKENS
+        return min(self.depth * self.activation_bytes // (2 if is_shared_across else 1), STEP_BYTES)
+
+    @property
+    def token_tiles(self) -> int:
+        """With groups, the most that any sizes can need."""
+        if self.groups == 1:
+            return pl.cdiv(self.tokens, self.tile_tokens)
+        # A group's tiles may cover other groups' tokens, both before its own and after them.
+        covered = self.tokens + self.busy_groups * (TOKEN_ALIGNMENT - 1 + self.tile_tokens - 1)
+        return min(covered // self.tile_tokens, self.tokens)
+
+    @property
+    def padded_tokens(self) -> int:
+        if self.groups == 1:
+            return self.token_tiles * self.tile_tokens
+        return max(pl.cdiv(self.tokens, TOKEN_ALIGNMENT) * TOKEN_ALIGNMENT, self.tile_tokens)
+
+    @property
+    def stages(self) -> int:
+        """The steps whose operands shared memory holds."""
+        return min(self._stages_that_fit(self.tile_tokens), _MOST_STAGES)
+
+    @property
+    def splits(self) -> int:
+        """The thread blocks that share a tile's inputs. With few tokens the tiles alone would not fill the card."""
+        tiles = max(pl.cdiv(self.tokens, self.tile_tokens), self.busy_groups) * self.output_tiles
+        # Each split leaves float32 sums. Together they may take a quarter of the bytes of the weights that are read.
+        most = max(self.busy_groups * self.inputs * self.weight_bytes // (16 * self.padded_tokens), 1)
+
+        def duration(splits: int) -> int:
+            """In steps. Filling the ring and storing the sums are each counted as a few."""
+            waves = pl.cdiv(tiles * splits, _RESIDENTS * self.card.multiprocessors)
+            return waves * (pl.cdiv(self.steps, splits) + self.stages + self.tile_tokens // 16)
+
+        return min(range(1, min(most, self.steps) + 1), key=duration)
+
+    def _stages_that_fit(self, tile_tokens: int) -> int:
+        token_bytes = self.depth * self.activation_bytes + 4  # With room for a scale.
+        step_bytes = BLOCK * STEP_BYTES + tile_tokens * token_bytes
+        return (self.card.shared_bytes_each(_RESIDENTS) - BARRIER_BYTES) // step_bytes

@@ -1,0 +1,131 @@
+"""The loop that every matrix product's kernel runs.
+
+A thread block works out a tile of `weight @ x.T`. The tensor cores' left operand has at least 64 rows and their right
+one as few as 8 columns, so with the weight on the left a few tokens waste little.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from meshserve.kernels_pallas.mosaic.matmul import places
+from meshserve.kernels_pallas.mosaic.matmul.places import Place, Schedule
+from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, STEP_BYTES, Plan
+from meshserve.kernels_pallas.mosaic.matmul.ring import OperandRing
+from meshserve.kernels_pallas.mosaic.matmul.stores import SUMS_LAYOUT, Sums, store_tokens, store_transposed
+from meshserve.kernels_pallas.mosaic.rows import across
+from meshserve.kernels_pallas.mosaic.spec import Ref, Scalar, lane_kernel, swizzled
+
+
+class Operands(NamedTuple):
+    """Whole, or in shared memory for one step."""
+
+    weight: Ref  # Whole, it is [groups * out, in].
+    x: Ref
+    token_scales: Ref | None = None  # Whole, they are [token tiles, steps, at least a tile's tokens].
+
+
+# Adds a step's product to the sums. It is given the block's scale, if blocks have them.
+AddStep = Callable[[Sums, Operands, Float[Array, ""] | None], Sums]
+
+
+def zero_sums(plan: Plan) -> Sums:
+    return plgpu.layout_cast(jnp.zeros((BLOCK, plan.tile_tokens), jnp.float32), SUMS_LAYOUT)
+
+
+def multiply_tiles(
+    plan: Plan,
+    name: str,
+    add_step: AddStep,
+    operands: Operands,
+    scale: Float[Array, "..."] | None,
+    dtype: DTypeLike,
+    group_sizes: Int[Array, " groups"] | None = None,
+) -> Float[Array, "tokens out"]:
+    """`scale` has an entry for each row of the weight, or for each block of 128 x 128."""
+    schedule = None if group_sizes is None or plan.groups == 1 else places.schedule_groups(plan, group_sizes)
+    grid = places.dense_grid(plan) if schedule is None else places.grouped_grid(plan)
+
+    def body(whole: Operands, scale: Ref | None, schedule: Schedule | None, results: Ref, *scratch: Any) -> None:
+        def work_out(place: Place) -> None:
+            sums = _sum_tile(plan, add_step, place, whole, scale, *scratch).astype(results.dtype)
+            tokens, outputs = pl.ds(place.first_token, plan.tile_tokens), pl.ds(place.output_tile * BLOCK, BLOCK)
+            target = results.at[lax.axis_index("split"), tokens, outputs]
+            if place.owned is None:
+                store_transposed(plan, target, sums)
+            else:
+                store_tokens(plan, target, sums, *place.owned)
+
+        if schedule is None:
+            work_out(places.dense_place(plan))
+        else:
+            tile = Schedule(*(facts[lax.axis_index("token_tile")] for facts in schedule))
+            pl.when(places.is_needed(tile))(
+                lambda: work_out(places.grouped_place(plan, tile, lax.axis_index("output_tile")))
+            )
+
+    shape = plan.splits, plan.padded_tokens, plan.outputs
+    results = lane_kernel(
+        body,
+        kernel_name=name,
+        interpret=plan.interpret,
+        out_type=jax.ShapeDtypeStruct(shape, jnp.float32 if plan.splits > 1 else dtype),
+        scratch_types=_scratch(plan, operands),
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+    )(operands, scale, schedule)
+    return results[:, : plan.tokens].sum(axis=0).astype(dtype)
+
+
+def _sum_tile(
+    plan: Plan,
+    add_step: AddStep,
+    place: Place,
+    whole: Operands,
+    scale: Ref | None,
+    buffers: Sequence[Ref],
+    filled: Ref | None = None,
+) -> Sums:
+    weight_rows, tokens = pl.ds(place.weight_tile * BLOCK, BLOCK), pl.ds(place.first_token, plan.tile_tokens)
+    split, token_tile = lax.axis_index("split"), lax.axis_index("token_tile")
+
+    def sources(step: Scalar) -> list[Ref]:
+        inputs = pl.ds(step * plan.depth, plan.depth)
+        scales = [] if whole.token_scales is None else [whole.token_scales.at[token_tile, step]]
+        return [whole.weight.at[weight_rows, inputs], whole.x.at[tokens, inputs], *scales]
+
+    start, stop = (lax.div(edge * plan.steps, plan.splits) for edge in (split, split + 1))
+    ring = OperandRing(plan, start, stop, sources, buffers, filled)
+
+    def take_step(step: Scalar, sums: Sums) -> Sums:
+        # Asking for the scale first hides its latency behind the wait.
+        block_scale = scale[place.weight_tile, step] if scale is not None and scale.ndim == 2 else None
+        sums = add_step(sums, Operands(*ring.wait(step)), block_scale)
+        ring.release(step)
+        return sums
+
+    ring.begin()
+    sums = lax.fori_loop(start, stop, take_step, zero_sums(plan))
+    if scale is not None and scale.ndim == 1:
+        row_scales = plgpu.load(scale.at[weight_rows], layout=SUMS_LAYOUT.reduce(1), optimized=False)
+        sums *= across(row_scales, plan.tile_tokens, SUMS_LAYOUT)
+    return sums
+
+
+def _scratch(plan: Plan, operands: Operands) -> list[Any]:
+    buffers = [
+        swizzled((plan.stages, BLOCK, plan.depth), operands.weight.dtype, STEP_BYTES),
+        swizzled((plan.stages, plan.tile_tokens, plan.depth), operands.x.dtype, plan.token_swizzle),
+    ]
+    if operands.token_scales is not None:
+        buffers.append(plgpu.SMEM((plan.stages, operands.token_scales.shape[-1]), jnp.float32))
+    if not plan.uses_tma:
+        return [buffers]
+    return [buffers, plgpu.Barrier(num_arrivals=len(buffers), num_barriers=plan.stages)]
