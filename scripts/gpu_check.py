@@ -9,6 +9,7 @@ same code on the CPU, with the kernels in the interpreter: it shows that the scr
 import argparse
 import dataclasses
 import itertools
+import os
 import subprocess
 import sys
 import tempfile
@@ -17,9 +18,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
+if "--tiny" in sys.argv:
+    # XLA gives a CPU a thread for each core or device, and with only two, the interpreter's warpgroups can deadlock.
+    os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from meshserve import LLM
 from meshserve.kernels_pallas.cases import random_case
@@ -27,6 +32,8 @@ from meshserve.kernels_pallas.choice import largest_error, mosaic_kernels
 from meshserve.kernels_pallas.fp8.cases import largest_fp8_error, random_fp8_case
 from meshserve.kernels_pallas.fp8.product import FP8, Activations
 from meshserve.kernels_pallas.fp8.reference import has_fp8_arithmetic
+from meshserve.kernels_pallas.grouped.cases import largest_grouped_error, random_grouped_case
+from meshserve.kernels_pallas.grouped.reference import XlaGroupedProduct
 from meshserve.kernels_pallas.paged import ScoreRule
 from meshserve.kernels_pallas.trial import TOLERANCE
 from meshserve.serving.bench.offline import benchmark
@@ -130,6 +137,37 @@ def fp8(tiny: bool) -> None:
     assert max(errors) <= TOLERANCE
 
 
+def experts(tiny: bool) -> None:
+    """Grouped products against exact results, and their speed against XLA's loop."""
+    from meshserve.kernels_pallas.mosaic import MosaicGroupedProduct, card_and_interpreter  # Needs JAX 0.11.
+
+    product, dtype = MosaicGroupedProduct(*card_and_interpreter(jax.devices()[0])), jnp.bfloat16
+    outputs, inputs = (128, 256) if tiny else (256, 2688)
+    kinds = {"bfloat16": None, "row scales": (outputs, 1), "block scales": (outputs // 128, inputs // 128)}
+    errors = []
+    for (kind, scale), sizes in itertools.product(kinds.items(), [(1, 0, 2)] if tiny else [(1, 0, 2), (301, 0, 400)]):
+        errors.append(largest_grouped_error(product, random_grouped_case(sizes, (outputs, inputs), scale, dtype)))
+        print(f"{kind}, groups of {sizes}: error {errors[-1]:.1e}")
+    assert max(errors) <= TOLERANCE
+
+    # The experts that a token chooses, and the gate and up weights.
+    layers = {"Mixtral-8x7B on 2 cards": (2, (8, 14336, 4096)), "Qwen3-30B-A3B": (8, (128, 1536, 2048))}
+    ours, theirs, rng = jax.jit(product), jax.jit(XlaGroupedProduct()), np.random.default_rng(0)
+    timing = {"trials": 1} if tiny else {"calls": 10, "trials": 3}
+    for name, (chosen, shape) in ({"a tiny layer": (2, (4, outputs, inputs))} if tiny else layers).items():
+        weight = jax.random.normal(jax.random.key(0), shape, dtype)
+        blocks = jnp.ones((shape[0], shape[1] // 128, shape[2] // 128))
+        weights = {"bfloat16": (weight, None), "block scales": (weight.astype(FP8), blocks)}
+        for (kind, (weight, scale)), tokens in itertools.product(weights.items(), [1] if tiny else [1, 2048]):
+            sizes = np.bincount(rng.random((tokens, shape[0])).argsort()[:, :chosen].ravel(), minlength=shape[0])
+            x = jax.random.normal(jax.random.key(1), (tokens * chosen, shape[2]), dtype)
+            seconds = [best_seconds(run, x, weight, scale, jnp.asarray(sizes), **timing) for run in (ours, theirs)]
+            read, operations = np.count_nonzero(sizes) * weight[0].nbytes, 2 * x.size * shape[1]
+            work, unit = (read / 1e9, "GB/s") if tokens == 1 else (operations / 1e12, "TFLOP/s")
+            rate, xla_rate = (work / time_taken for time_taken in seconds)
+            print(f"{name}, {kind}, a batch of {tokens:,}: {rate:,.0f} {unit}, and XLA {xla_rate:,.0f}")
+
+
 def answers(tiny: bool) -> None:
     """The engine against transformers' stored outputs for a tiny model."""
     cases = (
@@ -166,7 +204,15 @@ def _bench(name: str, load: Load, tiny: bool) -> None:
 
 
 # Each with its time limit in seconds.
-CHECKS = {kernels: 100, kernel_speed: 60, fp8: 80, answers: 70, one_stream: 120, many_streams: TOTAL_SECONDS}
+CHECKS = {
+    kernels: 100,
+    kernel_speed: 60,
+    fp8: 80,
+    experts: 80,
+    answers: 70,
+    one_stream: 120,
+    many_streams: TOTAL_SECONDS,
+}
 
 
 def main() -> None:

@@ -46,7 +46,7 @@ def largest_grouped_error(product: GroupedProduct, case: GroupedCase) -> float:
         weight = case.weight[group] if case.scale is None else restored(case.weight[group], case.scale[group])
         return largest_product_error(got[run], case.x[run], weight)
 
-    return max(map(error, np.flatnonzero(case.group_sizes)))
+    return max(map(error, np.flatnonzero(case.group_sizes).tolist()))
 
 
 @jax.jit(static_argnums=0)

@@ -38,6 +38,10 @@ class MosaicAttention:
     def name(self) -> str:
         return f"Mosaic GPU ({'wgmma' if self.card.has_wgmma else 'mma'})"
 
+    @property
+    def interpreted(self) -> bool:
+        return self.interpret is not None
+
     def unsupported(self, head_dim: int, dtype: DTypeLike, page_size: int) -> str | None:
         """Why the kernels cannot serve this case, if they cannot."""
         if reason := self.card.unsupported(dtype):

@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 pytest.importorskip("jax", minversion="0.11")

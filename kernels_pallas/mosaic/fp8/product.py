@@ -10,8 +10,8 @@ from meshserve.kernels_pallas.fp8.product import Activations
 from meshserve.kernels_pallas.fp8.reference import XlaFp8Product, has_fp8_arithmetic
 from meshserve.kernels_pallas.mosaic.card import Card
 from meshserve.kernels_pallas.mosaic.fp8.blockwise import blockwise_product
-from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK
 from meshserve.kernels_pallas.mosaic.fp8.widening import widening_product
+from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK
 
 
 def unsupported_fp8(weight: tuple[int, ...], scale: tuple[int, ...]) -> str | None:

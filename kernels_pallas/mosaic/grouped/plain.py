@@ -9,10 +9,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.mosaic.card import Card
-from meshserve.kernels_pallas.mosaic.matmul.plan import Plan
+from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, Plan
 from meshserve.kernels_pallas.mosaic.matmul.stores import Sums
 from meshserve.kernels_pallas.mosaic.matmul.tiles import Operands, multiply_tiles
 from meshserve.kernels_pallas.mosaic.products import multiply_add
+from meshserve.kernels_pallas.mosaic.spec import Ref
 
 
 # Under jit, layers of one shape share a trace of the kernel.
@@ -32,7 +33,17 @@ def plain_product(
 
 
 def _add_with_wgmma(plan: Plan, sums: Sums, step: Operands, _scale: Array | None) -> Sums:
-    return pl.run_state(lambda total: plgpu.wgmma(total, step.weight, step.x.transpose((1, 0))))(plgpu.ACC.init(sums))
+    def add(total: Ref) -> None:
+        plgpu.wgmma(total, step.weight, step.x.transpose((1, 0)))
+
+    if plan.interpret and jax.__version_info__ < (0, 12):  # That interpreter's accumulators can only start at zero.
+
+        def from_zero(total: Ref) -> Sums:
+            add(total)
+            return total[...]
+
+        return sums + pl.run_scoped(from_zero, plgpu.ACC((BLOCK, plan.tile_tokens), jnp.float32))
+    return pl.run_state(add)(plgpu.ACC.init(sums))
 
 
 def _add_with_mma(plan: Plan, sums: Sums, step: Operands, _scale: Array | None) -> Sums:

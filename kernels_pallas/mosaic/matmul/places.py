@@ -13,7 +13,6 @@ from jaxtyping import Array, Bool, Int
 
 from meshserve.kernels_pallas.mosaic.matmul.plan import TOKEN_ALIGNMENT, Plan
 from meshserve.kernels_pallas.mosaic.spec import Scalar
-from meshserve.kernels_pallas.runs import locate
 
 
 class Place(NamedTuple):
@@ -25,13 +24,12 @@ class Place(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """For each tile of tokens, the facts of its group."""
+    """The groups' tiles of tokens, laid end to end."""
 
-    groups: Int[Array, " tiles"]
-    starts: Int[Array, " tiles"]
-    stops: Int[Array, " tiles"]
-    tile_counts: Int[Array, " tiles"]
-    tile_numbers: Int[Array, " tiles"]  # Within the group.
+    groups: Int[Array, " tiles"]  # Spare tiles overrun the last.
+    starts: Int[Array, " groups"]
+    sizes: Int[Array, " groups"]
+    first_tiles: Int[Array, " groups"]
 
 
 def dense_grid(plan: Plan) -> dict[str, int]:
@@ -51,28 +49,33 @@ def grouped_grid(plan: Plan) -> dict[str, int]:
 
 def schedule_groups(plan: Plan, group_sizes: Int[Array, " groups"]) -> Schedule:
     sizes = group_sizes.astype(jnp.int32)
-    stops = jnp.cumsum(sizes)
-    starts = stops - sizes
-    tile_counts = jnp.where(sizes > 0, pl.cdiv(stops - _aligned(starts), plan.tile_tokens), 0)
-    groups, tile_numbers = locate(jnp.arange(plan.token_tiles), tile_counts)
-    return Schedule(groups, starts[groups], stops[groups], tile_counts[groups], tile_numbers)
+    starts = _sums_before(sizes)
+    first_tiles = _sums_before(_tile_counts(plan, starts, sizes))
+    groups = (jnp.arange(plan.token_tiles)[:, None] >= first_tiles[1:]).sum(axis=1)
+    return Schedule(groups, starts, sizes, first_tiles)
 
 
-def is_needed(tile: Schedule) -> Bool[Array, ""]:
-    """`tile` is one entry of the schedule."""
-    return tile.tile_numbers < tile.tile_counts
-
-
-def grouped_place(plan: Plan, tile: Schedule, column: Scalar) -> Place:
-    """`tile` is one entry of the schedule, and `column` is a block's index on the grid's last axis."""
+def grouped_place(plan: Plan, schedule: Schedule, tile: Scalar, column: Scalar) -> tuple[Bool[Array, ""], Place]:
+    """Whether the block at these indices of the grid's first and last axes has work, and if so where."""
+    group = schedule.groups[tile]
+    start, size, row = schedule.starts[group], schedule.sizes[group], tile - schedule.first_tiles[group]
+    tile_count = _tile_counts(plan, start, size)
     # A group's blocks are dealt out again, so that those which read one tile of its weight run together.
-    block = tile.tile_numbers * plan.output_tiles + column
-    output_tile, number = lax.div(block, tile.tile_counts), lax.rem(block, tile.tile_counts)
-    start = _aligned(tile.starts) + number * plan.tile_tokens
+    block, divisor = row * plan.output_tiles + column, jnp.maximum(tile_count, 1)
+    output_tile, tile_start = lax.div(block, divisor), _aligned(start) + lax.rem(block, divisor) * plan.tile_tokens
     # cp.async would read past the end of x.
-    first_token = jnp.minimum(start, plan.padded_tokens - plan.tile_tokens)
-    owned = jnp.maximum(start, tile.starts) - first_token, jnp.minimum(tile.stops - first_token, plan.tile_tokens)
-    return Place(tile.groups * plan.output_tiles + output_tile, output_tile, first_token, owned)
+    first = jnp.minimum(tile_start, plan.padded_tokens - plan.tile_tokens)
+    owned = jnp.maximum(tile_start, start) - first, jnp.minimum(start + size - first, plan.tile_tokens)
+    return row < tile_count, Place(group * plan.output_tiles + output_tile, output_tile, first, owned)
+
+
+def _tile_counts(plan: Plan, starts: Int[Array, "..."], sizes: Int[Array, "..."]) -> Int[Array, "..."]:
+    return jnp.where(sizes > 0, pl.cdiv(starts + sizes - _aligned(starts), plan.tile_tokens), 0)
+
+
+def _sums_before(values: Int[Array, " groups"]) -> Int[Array, " groups"]:
+    """XLA makes one launch of this, and two of a cumulative sum."""
+    return jnp.where(jnp.tri(len(values), k=-1, dtype=bool), values, 0).sum(axis=1)
 
 
 def _aligned(tokens: Int[Array, "..."]) -> Int[Array, "..."]:

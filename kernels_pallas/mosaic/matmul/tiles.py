@@ -66,10 +66,8 @@ def multiply_tiles(
         if schedule is None:
             work_out(places.dense_place(plan))
         else:
-            tile = Schedule(*(facts[lax.axis_index("token_tile")] for facts in schedule))
-            pl.when(places.is_needed(tile))(
-                lambda: work_out(places.grouped_place(plan, tile, lax.axis_index("output_tile")))
-            )
+            has_work, place = places.grouped_place(plan, schedule, *map(lax.axis_index, ("token_tile", "output_tile")))
+            pl.when(has_work)(lambda: work_out(place))
 
     shape = plan.splits, plan.padded_tokens, plan.outputs
     results = lane_kernel(

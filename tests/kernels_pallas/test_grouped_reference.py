@@ -1,0 +1,22 @@
+"""The grouped product in plain XLA, against a NumPy loop over the groups."""
+
+import jax.numpy as jnp
+import pytest
+
+from meshserve.kernels_pallas.grouped.cases import largest_grouped_error, random_grouped_case
+from meshserve.kernels_pallas.grouped.reference import XlaGroupedProduct
+
+
+@pytest.mark.parametrize(
+    ("sizes", "scale", "dtype"),
+    [
+        pytest.param((0, 3, 0, 0, 14, 1, 0), None, jnp.float32, id="empty groups"),
+        pytest.param((0, 600, 0), None, jnp.bfloat16, id="one group has every row"),
+        pytest.param((0, 1), None, jnp.float16, id="one row"),
+        pytest.param((5, 0, 9), (16, 1), jnp.bfloat16, id="row scales"),
+        pytest.param((5, 0, 9), (2, 3), jnp.float32, id="block scales"),
+    ],
+)
+def test_products_match_the_exact_result(sizes, scale, dtype):
+    case = random_grouped_case(sizes, (16, 24), scale, dtype)
+    assert largest_grouped_error(XlaGroupedProduct(), case) < max(float(jnp.finfo(dtype).eps), 1e-5)
