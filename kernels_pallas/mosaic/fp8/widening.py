@@ -33,8 +33,8 @@ def widening_product(
     groups = 1 if group_sizes is None else len(group_sizes)
     if scale.shape[1] == 1:
         scale = jnp.repeat(scale[:, 0], len(weight) // len(scale))
-    # Block scales need a second set of sums.
-    most_tokens = 128 if scale.ndim == 1 else 64
+    # Block scales need a second set of sums. A lone step is compiled without a loop, and needs more registers too.
+    most_tokens = 128 if scale.ndim == 1 and x.shape[1] > BLOCK else 64
     outputs = len(weight) // groups
     plan = Plan(card, interpret, len(x), outputs, x.shape[1], most_tokens, x.dtype.itemsize, groups=groups)
     # Widening parts a step's even columns from its odd ones. Ordering x to match is cheaper than mixing them again.
