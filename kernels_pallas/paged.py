@@ -44,6 +44,10 @@ class PagedAttention(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def interpreted(self) -> bool:
+        """Whether it runs in Pallas's interpreter."""
+
     def decode(
         self, queries: Float[Array, "rows heads head_dim"], cache: KVPages, rows: PagedRows, rule: ScoreRule
     ) -> Float[Array, "rows heads head_dim"]: ...

@@ -41,7 +41,7 @@ class _Partial(NamedTuple):
 
 @dataclass(frozen=True)
 class XlaAttention:
-    name = "XLA"
+    name, interpreted = "XLA", False
 
     def decode(
         self, queries: Float[Array, "rows heads head_dim"], cache: KVPages, rows: PagedRows, rule: ScoreRule

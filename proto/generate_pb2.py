@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1emeshserve/proto/generate.proto\x12\x0cmeshserve.v1\"\xc0\x01\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12+\n\x08messages\x18\x03 \x03(\x0b\x32\x19.meshserve.v1.ChatMessage\x12.\n\x08sampling\x18\x04 \x01(\x0b\x32\x1c.meshserve.v1.SamplingParams\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x12\n\ncache_salt\x18\x06 \x01(\t\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xbc\x07\n\x0eSamplingParams\x12\x0e\n\x01n\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x11\n\x04seed\x18\t \x01(\x03H\x08\x88\x01\x01\x12\x17\n\nmax_tokens\x18\n \x01(\x05H\t\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x0b \x01(\x05H\n\x88\x01\x01\x12\x0c\n\x04stop\x18\x0c \x03(\t\x12\x16\n\x0estop_token_ids\x18\r \x03(\x05\x12\x17\n\nignore_eos\x18\x0e \x01(\x08H\x0b\x88\x01\x01\x12?\n\nlogit_bias\x18\x0f \x03(\x0b\x32+.meshserve.v1.SamplingParams.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x10 \x01(\x05H\x0c\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x11 \x01(\x05H\r\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x12 \x01(\x08H\x0e\x88\x01\x01\x12\'\n\x1ainclude_stop_str_in_output\x18\x13 \x01(\x08H\x0f\x88\x01\x01\x12\x19\n\x11\x61llowed_token_ids\x18\x14 \x03(\x05\x12\x11\n\tbad_words\x18\x15 \x03(\t\x12;\n\x12structured_outputs\x18\x16 \x01(\x0b\x32\x1f.meshserve.v1.StructuredOutputs\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x04\n\x02_nB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x07\n\x05_seedB\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\r\n\x0b_ignore_eosB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x16\n\x14_skip_special_tokensB\x1d\n\x1b_include_stop_str_in_output\"\xc9\x01\n\x11StructuredOutputs\x12\x11\n\x04json\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0bjson_object\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x12\n\x05regex\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\t\x12\x14\n\x07grammar\x18\x05 \x01(\tH\x03\x88\x01\x01\x12\x1e\n\x16\x64isable_any_whitespace\x18\x06 \x01(\x08\x42\x07\n\x05_jsonB\x0e\n\x0c_json_objectB\x08\n\x06_regexB\n\n\x08_grammar\"\xdd\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12/\n\x07outputs\x18\x02 \x03(\x0b\x32\x1e.meshserve.v1.CompletionOutput\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.meshserve.v1.Usage\x12\x10\n\x08\x66inished\x18\x04 \x01(\x08\x12\x18\n\x10prompt_token_ids\x18\x05 \x03(\x05\x12\x34\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x1b.meshserve.v1.TokenLogprobs\"\xff\x01\n\x10\x43ompletionOutput\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12-\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1b.meshserve.v1.TokenLogprobs\x12\x1f\n\x12\x63umulative_logprob\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\x12\x15\n\x0bstop_string\x18\x07 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x08 \x01(\x05H\x00\x42\r\n\x0bstop_reasonB\x15\n\x13_cumulative_logprob\"Y\n\rTokenLogprobs\x12$\n\x05token\x18\x01 \x01(\x0b\x32\x15.meshserve.v1.Logprob\x12\"\n\x03top\x18\x02 \x03(\x0b\x32\x15.meshserve.v1.Logprob\"h\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\x1a\n\rdecoded_token\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x10\n\x0e_decoded_token\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\"\n\x0c\x41\x62ortRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x1e\n\rAbortResponse\x12\r\n\x05\x66ound\x18\x01 \x01(\x08\"\x15\n\x13GetModelInfoRequest\"\xa3\x02\n\tModelInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12\x15\n\reos_token_ids\x18\x04 \x03(\x05\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x13\n\x0b\x64\x65vice_kind\x18\x06 \x01(\t\x12\x1c\n\x14tensor_parallel_size\x18\x07 \x01(\x05\x12\x11\n\tattention\x18\x08 \x01(\t\x12\x11\n\tpage_size\x18\t \x01(\x05\x12\x13\n\x0btotal_pages\x18\n \x01(\x05\x12\x12\n\nused_pages\x18\x0b \x01(\x05\x12\x19\n\x11running_sequences\x18\x0c \x01(\x05\x12\x19\n\x11waiting_sequences\x18\r \x01(\x05\x32\xbd\x02\n\x0fGenerateService\x12I\n\x08Generate\x12\x1d.meshserve.v1.GenerateRequest\x1a\x1e.meshserve.v1.GenerateResponse\x12Q\n\x0eGenerateStream\x12\x1d.meshserve.v1.GenerateRequest\x1a\x1e.meshserve.v1.GenerateResponse0\x01\x12@\n\x05\x41\x62ort\x12\x1a.meshserve.v1.AbortRequest\x1a\x1b.meshserve.v1.AbortResponse\x12J\n\x0cGetModelInfo\x12!.meshserve.v1.GetModelInfoRequest\x1a\x17.meshserve.v1.ModelInfob\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1emeshserve/proto/generate.proto\x12\x0cmeshserve.v1\"\xd0\x01\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12+\n\x08messages\x18\x03 \x03(\x0b\x32\x19.meshserve.v1.ChatMessage\x12.\n\x08sampling\x18\x04 \x01(\x0b\x32\x1c.meshserve.v1.SamplingParams\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12\x0e\n\x06images\x18\x07 \x03(\x0c\"V\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12(\n\x05parts\x18\x03 \x03(\x0b\x32\x19.meshserve.v1.ContentPart\"K\n\x0b\x43ontentPart\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0f\n\x05image\x18\x02 \x01(\x0cH\x00\x12\x13\n\timage_url\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"\xbc\x07\n\x0eSamplingParams\x12\x0e\n\x01n\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x11\n\x04seed\x18\t \x01(\x03H\x08\x88\x01\x01\x12\x17\n\nmax_tokens\x18\n \x01(\x05H\t\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x0b \x01(\x05H\n\x88\x01\x01\x12\x0c\n\x04stop\x18\x0c \x03(\t\x12\x16\n\x0estop_token_ids\x18\r \x03(\x05\x12\x17\n\nignore_eos\x18\x0e \x01(\x08H\x0b\x88\x01\x01\x12?\n\nlogit_bias\x18\x0f \x03(\x0b\x32+.meshserve.v1.SamplingParams.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x10 \x01(\x05H\x0c\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x11 \x01(\x05H\r\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x12 \x01(\x08H\x0e\x88\x01\x01\x12\'\n\x1ainclude_stop_str_in_output\x18\x13 \x01(\x08H\x0f\x88\x01\x01\x12\x19\n\x11\x61llowed_token_ids\x18\x14 \x03(\x05\x12\x11\n\tbad_words\x18\x15 \x03(\t\x12;\n\x12structured_outputs\x18\x16 \x01(\x0b\x32\x1f.meshserve.v1.StructuredOutputs\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x04\n\x02_nB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x07\n\x05_seedB\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\r\n\x0b_ignore_eosB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x16\n\x14_skip_special_tokensB\x1d\n\x1b_include_stop_str_in_output\"\xc9\x01\n\x11StructuredOutputs\x12\x11\n\x04json\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0bjson_object\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x12\n\x05regex\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\t\x12\x14\n\x07grammar\x18\x05 \x01(\tH\x03\x88\x01\x01\x12\x1e\n\x16\x64isable_any_whitespace\x18\x06 \x01(\x08\x42\x07\n\x05_jsonB\x0e\n\x0c_json_objectB\x08\n\x06_regexB\n\n\x08_grammar\"\xdd\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12/\n\x07outputs\x18\x02 \x03(\x0b\x32\x1e.meshserve.v1.CompletionOutput\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.meshserve.v1.Usage\x12\x10\n\x08\x66inished\x18\x04 \x01(\x08\x12\x18\n\x10prompt_token_ids\x18\x05 \x03(\x05\x12\x34\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x1b.meshserve.v1.TokenLogprobs\"\xff\x01\n\x10\x43ompletionOutput\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12-\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1b.meshserve.v1.TokenLogprobs\x12\x1f\n\x12\x63umulative_logprob\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\x12\x15\n\x0bstop_string\x18\x07 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x08 \x01(\x05H\x00\x42\r\n\x0bstop_reasonB\x15\n\x13_cumulative_logprob\"Y\n\rTokenLogprobs\x12$\n\x05token\x18\x01 \x01(\x0b\x32\x15.meshserve.v1.Logprob\x12\"\n\x03top\x18\x02 \x03(\x0b\x32\x15.meshserve.v1.Logprob\"h\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\x1a\n\rdecoded_token\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x10\n\x0e_decoded_token\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\"\n\x0c\x41\x62ortRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x1e\n\rAbortResponse\x12\r\n\x05\x66ound\x18\x01 \x01(\x08\"\x15\n\x13GetModelInfoRequest\"\xa3\x02\n\tModelInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12\x15\n\reos_token_ids\x18\x04 \x03(\x05\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x13\n\x0b\x64\x65vice_kind\x18\x06 \x01(\t\x12\x1c\n\x14tensor_parallel_size\x18\x07 \x01(\x05\x12\x11\n\tattention\x18\x08 \x01(\t\x12\x11\n\tpage_size\x18\t \x01(\x05\x12\x13\n\x0btotal_pages\x18\n \x01(\x05\x12\x12\n\nused_pages\x18\x0b \x01(\x05\x12\x19\n\x11running_sequences\x18\x0c \x01(\x05\x12\x19\n\x11waiting_sequences\x18\r \x01(\x05\x32\xbd\x02\n\x0fGenerateService\x12I\n\x08Generate\x12\x1d.meshserve.v1.GenerateRequest\x1a\x1e.meshserve.v1.GenerateResponse\x12Q\n\x0eGenerateStream\x12\x1d.meshserve.v1.GenerateRequest\x1a\x1e.meshserve.v1.GenerateResponse0\x01\x12@\n\x05\x41\x62ort\x12\x1a.meshserve.v1.AbortRequest\x1a\x1b.meshserve.v1.AbortResponse\x12J\n\x0cGetModelInfo\x12!.meshserve.v1.GetModelInfoRequest\x1a\x17.meshserve.v1.ModelInfob\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,33 +34,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_GENERATEREQUEST']._serialized_start=49
-  _globals['_GENERATEREQUEST']._serialized_end=241
-  _globals['_CHATMESSAGE']._serialized_start=243
-  _globals['_CHATMESSAGE']._serialized_end=287
-  _globals['_SAMPLINGPARAMS']._serialized_start=290
-  _globals['_SAMPLINGPARAMS']._serialized_end=1246
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=938
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=986
-  _globals['_STRUCTUREDOUTPUTS']._serialized_start=1249
-  _globals['_STRUCTUREDOUTPUTS']._serialized_end=1450
-  _globals['_GENERATERESPONSE']._serialized_start=1453
-  _globals['_GENERATERESPONSE']._serialized_end=1674
-  _globals['_COMPLETIONOUTPUT']._serialized_start=1677
-  _globals['_COMPLETIONOUTPUT']._serialized_end=1932
-  _globals['_TOKENLOGPROBS']._serialized_start=1934
-  _globals['_TOKENLOGPROBS']._serialized_end=2023
-  _globals['_LOGPROB']._serialized_start=2025
-  _globals['_LOGPROB']._serialized_end=2129
-  _globals['_USAGE']._serialized_start=2131
-  _globals['_USAGE']._serialized_end=2211
-  _globals['_ABORTREQUEST']._serialized_start=2213
-  _globals['_ABORTREQUEST']._serialized_end=2247
-  _globals['_ABORTRESPONSE']._serialized_start=2249
-  _globals['_ABORTRESPONSE']._serialized_end=2279
-  _globals['_GETMODELINFOREQUEST']._serialized_start=2281
-  _globals['_GETMODELINFOREQUEST']._serialized_end=2302
-  _globals['_MODELINFO']._serialized_start=2305
-  _globals['_MODELINFO']._serialized_end=2596
-  _globals['_GENERATESERVICE']._serialized_start=2599
-  _globals['_GENERATESERVICE']._serialized_end=2916
+  _globals['_GENERATEREQUEST']._serialized_end=257
+  _globals['_CHATMESSAGE']._serialized_start=259
+  _globals['_CHATMESSAGE']._serialized_end=345
+  _globals['_CONTENTPART']._serialized_start=347
+  _globals['_CONTENTPART']._serialized_end=422
+  _globals['_SAMPLINGPARAMS']._serialized_start=425
+  _globals['_SAMPLINGPARAMS']._serialized_end=1381
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1073
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1121
+  _globals['_STRUCTUREDOUTPUTS']._serialized_start=1384
+  _globals['_STRUCTUREDOUTPUTS']._serialized_end=1585
+  _globals['_GENERATERESPONSE']._serialized_start=1588
+  _globals['_GENERATERESPONSE']._serialized_end=1809
+  _globals['_COMPLETIONOUTPUT']._serialized_start=1812
+  _globals['_COMPLETIONOUTPUT']._serialized_end=2067
+  _globals['_TOKENLOGPROBS']._serialized_start=2069
+  _globals['_TOKENLOGPROBS']._serialized_end=2158
+  _globals['_LOGPROB']._serialized_start=2160
+  _globals['_LOGPROB']._serialized_end=2264
+  _globals['_USAGE']._serialized_start=2266
+  _globals['_USAGE']._serialized_end=2346
+  _globals['_ABORTREQUEST']._serialized_start=2348
+  _globals['_ABORTREQUEST']._serialized_end=2382
+  _globals['_ABORTRESPONSE']._serialized_start=2384
+  _globals['_ABORTRESPONSE']._serialized_end=2414
+  _globals['_GETMODELINFOREQUEST']._serialized_start=2416
+  _globals['_GETMODELINFOREQUEST']._serialized_end=2437
+  _globals['_MODELINFO']._serialized_start=2440
+  _globals['_MODELINFO']._serialized_end=2731
+  _globals['_GENERATESERVICE']._serialized_start=2734
+  _globals['_GENERATESERVICE']._serialized_end=3051
 # @@protoc_insertion_point(module_scope)

@@ -20,6 +20,7 @@ IGNORED_ARGUMENTS = (
     "disable_custom_all_reduce",
     "disable_log_stats",
     "enable_chunked_prefill",
+    "enable_expert_parallel",
     "enforce_eager",
     "max_seq_len_to_capture",
     "swap_space",
@@ -35,7 +36,9 @@ UNSUPPORTED_ARGUMENTS = {
     "kv_cache_dtype": ("auto",),
     "pipeline_parallel_size": (1,),
     "speculative_config": (),
+    "allowed_local_media_path": ("",),
 }
+_MOST_IMAGES = 100
 _DTYPES = {name: name for name in ("auto", "float32", "bfloat16", "float16")} | {"float": "float32", "half": "float16"}
 
 
@@ -48,6 +51,8 @@ class EngineConfig:
     skip_tokenizer_init: bool = option(False, "load no tokenizer: token ids in, token ids out")
     revision: str | None = option(None, "branch, tag or commit of a hub model")
     download_dir: str | None = option(None, "where hub files are kept (default: Hugging Face's cache)")
+    hf_overrides: dict | None = option(None, "changes to config.json, as a JSON object")
+    rope_scaling: dict | None = option(None, "short for the same key in hf_overrides")
     load_format: str = option(
         "auto",
         "auto takes what the model has; dummy makes random weights",
@@ -77,6 +82,12 @@ class EngineConfig:
         "auto", "auto takes the Pallas kernels wherever they pass their check", choices=("auto", "pallas", "xla")
     )
     fp8_backend: str = option("auto", "the same for products with FP8 weights", choices=("auto", "pallas", "xla"))
+    expert_backend: str = option("auto", "the same for a mixture's experts", choices=("auto", "pallas", "xla"))
+    limit_mm_per_prompt: dict | None = option(None, f'most images in a prompt (default: {{"image": {_MOST_IMAGES}}})')
+    mm_processor_kwargs: dict | None = option(None, "changes to how images are prepared, as a JSON object")
+    allowed_media_domains: tuple[str, ...] = option(
+        (), "the only hosts that images are fetched from, private ones included; * is any public host (default: *)"
+    )
     max_logprobs: int = option(20, "most logprobs that a request may ask for at each position", least=0)
     generation_config: str = option(
         "auto", "vllm ignores the sampling defaults in generation_config.json", choices=("auto", "vllm")
@@ -91,11 +102,23 @@ class EngineConfig:
             raise ValueError("model must be a hub name or the path of a folder")
         checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
         checks.number("load_timeout", self.load_timeout, 0, math.inf, above_low=True)
-        if not isinstance(self.override_generation_config, dict | None):
-            raise ValueError("override_generation_config must be a JSON object")
+        checks.integer("the limit on images in limit_mm_per_prompt", self.max_images, 0)
+        self.allowed_media_domains = tuple(checks.items("allowed_media_domains", self.allowed_media_domains))
+        if not all(isinstance(host, str) for host in self.allowed_media_domains):
+            raise ValueError("allowed_media_domains must be a list of host names")
+
+    @property
+    def max_images(self) -> int:
+        limit = (self.limit_mm_per_prompt or {}).get("image", _MOST_IMAGES)
+        return limit.get("count", _MOST_IMAGES) if isinstance(limit, dict) else limit
 
     def open_folder(self, *, config_only: bool = False) -> ModelFolder:
-        return ModelFolder(self.model, self.revision, self.download_dir, self.load_timeout, config_only=config_only)
+        folder = ModelFolder(self.model, self.revision, self.download_dir, self.load_timeout, config_only=config_only)
+        if changes := (self.hf_overrides or {}) | ({"rope_scaling": self.rope_scaling} if self.rope_scaling else {}):
+            folder.config.override(changes)
+        if self.mm_processor_kwargs:
+            folder.processor_config.override(self.mm_processor_kwargs)
+        return folder
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":

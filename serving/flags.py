@@ -1,6 +1,7 @@
 """Command-line flags: from the settings' dataclasses, and from the command lines that people wrote for vLLM."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import logging
@@ -37,7 +38,7 @@ _IGNORED_VALUES = (
     *("max_long_partial_prefills", "max_num_partial_prefills"),
     *("api_server_count", "chat_template_content_format", "code_revision", "compilation_config", "config_format"),
     *("cudagraph_capture_sizes", "device", "disable_access_log_for_endpoints", "guided_decoding_backend"),
-    *("ignore_patterns", "limit_mm_per_prompt", "linear_backend", "long_prefill_token_threshold"),
+    *("ignore_patterns", "linear_backend", "long_prefill_token_threshold"),
     *("max_cudagraph_capture_size", "max_log_len", "max_parallel_loading_workers", "max_seq_len_to_capture"),
     *("mm_processor_cache_gb", "model_impl", "model_loader_extra_config", "moe_backend", "num_scheduler_steps"),
     *("optimization_level", "performance_mode", "preemption_mode", "prefix_caching_hash_algo"),
@@ -46,7 +47,7 @@ _IGNORED_VALUES = (
 )
 # Ignoring these would change answers, or who can reach them. Each has the values that ask for nothing.
 _UNSUPPORTED = UNSUPPORTED_ARGUMENTS | {
-    **dict.fromkeys(("hf_overrides", "lora_modules", "middleware", "reasoning_parser", "rope_scaling", "uds"), ()),
+    **dict.fromkeys(("lora_modules", "middleware", "reasoning_parser", "uds"), ()),
     **{"runner": ("auto", "generate"), "task": ("auto", "generate"), "scheduling_policy": ("fcfs",)},
 }
 # vLLM's values that come to the same as leaving the flag out.
@@ -76,6 +77,8 @@ def add_options(group: Any, settings: type, only: Container[str] | None = None) 
             details = {"action": argparse.BooleanOptionalAction}
         elif typing.get_origin(option.type) is tuple:
             details |= {"nargs": "+", "action": "extend"}
+        elif option.name == "limit_mm_per_prompt":
+            details["type"] = limits
         elif option.name in _MEANING_THE_DEFAULT:
             details["type"] = _or_default(details["type"], _MEANING_THE_DEFAULT[option.name])
         group.add_argument(*_spellings(option.name), default=argparse.SUPPRESS, help=description, **details)
@@ -105,8 +108,7 @@ def normalized(words: list[str]) -> list[str]:
     """As vLLM does, takes underscores for dashes, and the flags in a --config file as defaults."""
     end = words.index("--") if "--" in words else len(words)
     flags = [re.sub(r"^--\w[\w-]*(?==|$)", lambda name: name[0].replace("_", "-"), word) for word in words[:end]]
-    # vLLM sets a field of a JSON flag as --flag.field. Every such flag is ignored or refused here.
-    flags = [re.sub(r"^(--[\w-]+)\.[\w.-]+", lambda name: _undotted(name[0], name[1]), word) for word in flags]
+    flags = _undotted(flags)
     flags = [part for word in flags for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
     if "--config" in flags[:-1]:
         at = flags.index("--config")
@@ -123,9 +125,23 @@ def fields_of(record: type, arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _undotted(whole: str, name: str) -> str:
-    name = flag(name.removeprefix("--"))
-    return name if name in map(flag, (*_IGNORED_VALUES, *_UNSUPPORTED)) else whole
+def _undotted(words: list[str]) -> list[str]:
+    """vLLM sets one field of a JSON flag as --flag.field VALUE."""
+    plain: list[str] = []
+    objects: dict[str, dict[str, Any]] = {}
+    remaining = iter(words)
+    for word in remaining:
+        if not (dotted := re.fullmatch(r"--([\w-]+)\.([\w.-]+)(?:=(.*))?", word, re.DOTALL)):
+            plain.append(word)
+            continue
+        *parents, key = dotted[2].split(".")
+        fields, value = objects.setdefault(flag(dotted[1]), {}), next(remaining, "") if dotted[3] is None else dotted[3]
+        for parent in parents:
+            fields = fields.setdefault(parent, {})
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+        fields[key] = value
+    return plain + [f"{name}={json.dumps(fields)}" for name, fields in objects.items()]
 
 
 def _from_file(file: Path, given: Container[str]) -> list[str]:
@@ -170,6 +186,13 @@ def count(text: str) -> int:
 
 
 def json_value(text: str) -> Any:
+    return json.loads(text)
+
+
+def limits(text: str) -> Any:
+    """Also takes the older image=2,video=0."""
+    if re.fullmatch(r"\w+=\d+(,\s*\w+=\d+)*", text):
+        return {name: int(number) for name, number in re.findall(r"(\w+)=(\d+)", text)}
     return json.loads(text)
 
 

@@ -1,7 +1,9 @@
-"""What crosses the engine's boundary: token ids and settings in, token ids and logprobs out."""
+"""What crosses the engine's boundary: token ids, pixels and settings in, token ids and logprobs out."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from meshserve.serving.sampling_params import SamplingParams
 
@@ -26,6 +28,15 @@ class Constraints(NamedTuple):
     banned_sequences: list[list[int]]
 
 
+class PromptImage(NamedTuple):
+    # Of the tiles and the features.
+    digest: bytes
+    tiles: list[np.ndarray]
+    # Where its tokens are in the prompt, and what stands at each, as in `TiledImage`.
+    positions: np.ndarray
+    features: np.ndarray
+
+
 @dataclass(frozen=True)
 class TokenRequest:
     """One sample of one prompt, already checked against the engine's limits."""
@@ -41,6 +52,8 @@ class TokenRequest:
     constraints: Constraints | None = None
     # Only requests with the same salt share pages.
     cache_salt: bytes = b""
+    # In the order of the prompt.
+    images: tuple[PromptImage, ...] = ()
 
 
 class TokenScores(NamedTuple):

@@ -4,6 +4,7 @@ Each device holds one run of the stored dimension, followed by zeros up to a com
 a product, so the padded model computes what the stored one does.
 """
 
+import itertools
 from dataclasses import dataclass
 
 from jax.sharding import Mesh
@@ -37,12 +38,25 @@ class Dim:
         return Dim(self.axis, _ceil_div(self.stored_size, unit), runs, self.width // unit)
 
 
-def split(mesh: Mesh, axis: str, size: int) -> Dim:
+def unsplit(size: int) -> Dim:
+    return Dim("whole", size, (range(size),), size)
+
+
+def stacked(*dims: Dim) -> tuple[Dim, ...]:
+    """The same dimensions, where one stored tensor holds them end to end."""
+    *starts, total = itertools.accumulate((dim.stored_size for dim in dims), initial=0)
+    return tuple(
+        Dim(dim.axis, total, tuple(range(start + run.start, start + run.stop) for run in dim.runs), dim.width)
+        for dim, start in zip(dims, starts, strict=True)
+    )
+
+
+def split(mesh: Mesh, axis: str, size: int, alignment: int = _ALIGNMENT) -> Dim:
     """Even shares with all the padding at the end, so that every index keeps its place."""
     shards = shard_count(mesh, axis)
     if shards == 1:
         return Dim(axis, size, (range(size),), size)
-    return _consecutive(axis, size, shards, width=_ceil_div(size, shards * _ALIGNMENT) * _ALIGNMENT)
+    return _consecutive(axis, size, shards, width=_ceil_div(size, shards * alignment) * alignment)
 
 
 def split_heads(mesh: Mesh, heads: int, kv_heads: int) -> tuple[Dim, Dim]:

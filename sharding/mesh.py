@@ -14,6 +14,7 @@ MESH_AXIS: dict[str | None, str | None] = {
     "mlp": TENSOR,
     "vocab": TENSOR,
     "hidden": None,
+    "whole": None,
     None: None,
 }
 

@@ -8,6 +8,7 @@ import pytest
 
 from tests.fp8_models import LAYOUTS, write_fp8_model
 from tests.tiny_models import write_model
+from tests.tiny_vision import VISION_FAMILIES, write_vision_model
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
@@ -17,11 +18,12 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pyte
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """From a name in `tiny_models.CONFIGS` or `fp8_models.LAYOUTS` to its folder, which tests must not change."""
+    """From a name in `tiny_models`, `tiny_vision` or `fp8_models` to its folder, which tests must not change."""
 
     @functools.cache
     def tiny_model(name):
-        return (write_fp8_model if name in LAYOUTS else write_model)(name, tmp_path_factory.mktemp(name))
+        writers = dict.fromkeys(LAYOUTS, write_fp8_model) | dict.fromkeys(VISION_FAMILIES, write_vision_model)
+        return writers.get(name, write_model)(name, tmp_path_factory.mktemp(name))
 
     return tiny_model
 

@@ -70,10 +70,72 @@ CONFIGS = {
         "dtype": "float32",
     },
 }
+WINDOW = 24
+_SMALL = _COMMON | {
+    "architectures": [],
+    "hidden_size": 48,
+    "intermediate_size": 76,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "torch_dtype": "bfloat16",
+    "pad_token_id": 0,
+}
+FAMILIES = {
+    # The caps are low enough to bite, and the query scale is not the head's size.
+    "gemma2": _SMALL
+    | {
+        "model_type": "gemma2",
+        "num_hidden_layers": 4,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 7,
+        "sliding_window": WINDOW,
+        "attn_logit_softcapping": 3.0,
+        "final_logit_softcapping": 4.0,
+        "hidden_act": "gelu_pytorch_tanh",
+    },
+    "mistral": _SMALL | {"model_type": "mistral", "sliding_window": WINDOW},
+    "mixtral": _SMALL | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "phi3": _SMALL
+    | {
+        "model_type": "phi3",
+        "hidden_size": 96,
+        "partial_rotary_factor": 0.75,
+        "sliding_window": 40,
+        "original_max_position_embeddings": 64,
+        "rope_scaling": {"type": "su", "short_factor": [1, 1.1, 1.3, 1.6, 2, 2], "long_factor": [1.2, 2, 4, 9, 20, 30]},
+    },
+    # One full layer and two sliding ones, which make three groups.
+    "qwen2": _SMALL
+    | {
+        "model_type": "qwen2",
+        "num_hidden_layers": 3,
+        "use_sliding_window": True,
+        "sliding_window": WINDOW,
+        "max_window_layers": 1,
+    },
+    "qwen3": _SMALL
+    | {
+        "model_type": "qwen3",
+        "head_dim": 32,
+        "sliding_window": WINDOW,
+        "max_position_embeddings": 64,
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+        "tie_word_embeddings": True,
+    },
+    "qwen3_moe": _SMALL
+    | {
+        "model_type": "qwen3_moe",
+        "head_dim": 16,
+        "num_experts": 11,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 20,
+        "mlp_only_layers": [0],
+    },
+}
 
 
 def write_model(name, folder):
-    folder, config = Path(folder), CONFIGS[name]
+    folder, config = Path(folder), (CONFIGS | FAMILIES)[name]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, END_OF_TURN]}))
@@ -98,31 +160,58 @@ def random_tensors(config):
     """Large enough that attention is sharp, so a wrong position or page changes the output."""
     # NumPy promises a stable stream for this generator only.
     rng = np.random.RandomState(0)
-    hidden, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
-    head_dim = config.get("head_dim", hidden // heads)
-    queries, keys = heads * head_dim, config.get("num_key_value_heads", heads) * head_dim
-    linears = {
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
-    tensors = {"model.embed_tokens.weight": rng.normal(0, 0.2, (VOCAB_SIZE, hidden))}
+    family, table = config["model_type"], (config["vocab_size"], config["hidden_size"])
+    usual_norm = 0 if family == "gemma2" else 1
+    tensors = {"model.embed_tokens.weight": rng.normal(0, 0.2, table)}
     for layer in range(config["num_hidden_layers"]):
-        for module, shape in linears.items():
+        for module, shape in (_attention_shapes(config) | _mlp_shapes(config, layer)).items():
             tensors[f"model.layers.{layer}.{module}.weight"] = rng.normal(0, 1.4 * shape[1] ** -0.5, shape)
-            if config.get("attention_bias"):
+            if config.get("attention_bias") or (family == "qwen2" and module[-6:] in ("q_proj", "k_proj", "v_proj")):
                 tensors[f"model.layers.{layer}.{module}.bias"] = rng.normal(0, 0.1, shape[0])
-        for norm in ("input_layernorm", "post_attention_layernorm"):
-            tensors[f"model.layers.{layer}.{norm}.weight"] = rng.normal(1, 0.2, hidden)
-    tensors["model.norm.weight"] = rng.normal(1, 0.2, hidden)
-    if not config.get("tie_word_embeddings"):
-        tensors["lm_head.weight"] = rng.normal(0, 0.2, (VOCAB_SIZE, hidden))
+        for norm, size in _norm_sizes(config).items():
+            tensors[f"model.layers.{layer}.{norm}.weight"] = rng.normal(usual_norm, 0.2, size)
+    tensors["model.norm.weight"] = rng.normal(usual_norm, 0.2, table[1])
+    if not config.get("tie_word_embeddings", family == "gemma2"):
+        tensors["lm_head.weight"] = rng.normal(0, 0.2, table)
     stored = config.get("dtype") or config["torch_dtype"]
     return {key: value.astype(ml_dtypes.bfloat16 if stored == "bfloat16" else stored) for key, value in tensors.items()}
+
+
+def _attention_shapes(config):
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    head_dim = config.get("head_dim", hidden // heads)
+    queries, keys = heads * head_dim, config.get("num_key_value_heads", heads) * head_dim
+    outputs = {"qkv": queries + 2 * keys} if config["model_type"] == "phi3" else {"q": queries, "k": keys, "v": keys}
+    shapes = {f"self_attn.{name}_proj": (size, hidden) for name, size in outputs.items()}
+    return shapes | {"self_attn.o_proj": (hidden, queries)}
+
+
+def _mlp_shapes(config, layer):
+    family, hidden, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
+
+    def gated(prefix, inner, names=("gate_proj", "up_proj", "down_proj")):
+        shapes = (inner, hidden), (inner, hidden), (hidden, inner)
+        return {f"{prefix}.{name}": shape for name, shape in zip(names, shapes, strict=True)}
+
+    def mixture(prefix, count, *expert):
+        experts = (gated(f"{prefix}.experts.{number}", *expert) for number in range(count))
+        return {f"{prefix}.gate": (count, hidden)} | {name: shape for each in experts for name, shape in each.items()}
+
+    if family == "phi3":
+        return {"mlp.gate_up_proj": (2 * inner, hidden), "mlp.down_proj": (hidden, inner)}
+    if family == "mixtral":
+        return mixture("block_sparse_moe", config["num_local_experts"], inner, ("w1", "w3", "w2"))
+    if family == "qwen3_moe" and layer not in config["mlp_only_layers"]:
+        return mixture("mlp", config["num_experts"], config["moe_intermediate_size"])
+    return gated("mlp", inner)
+
+
+def _norm_sizes(config):
+    names = ["input", "post_attention"] + ["pre_feedforward", "post_feedforward"] * (config["model_type"] == "gemma2")
+    sizes = {f"{name}_layernorm": config["hidden_size"] for name in names}
+    if config["model_type"].startswith("qwen3"):
+        sizes |= {f"self_attn.{name}_norm": config["head_dim"] for name in "qk"}
+    return sizes
 
 
 def byte_level_tokenizer():

@@ -1,8 +1,9 @@
 """A model's files, in a local folder or fetched from the hub as they are needed."""
 
+import contextlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,23 @@ class StoredConfig(dict[str, Any]):
             raise ValueError(f"{key} must be a positive integer, not {value!r}")
         return value
 
+    def optional_size(self, key: str, default: int | None = None) -> int | None:
+        """Here a null means none, and only a missing key takes the default."""
+        return None if self.get(key, default) is None else self.size(key, default)
+
+    def section(self, key: str, **defaults: Any) -> "StoredConfig":
+        if not isinstance(nested := self.get(key) or {}, dict):
+            raise ValueError(f"{key} must be an object, not {nested!r}")
+        return StoredConfig(defaults | nested)
+
+    def override(self, changes: Mapping[str, Any]) -> None:
+        for key, value in changes.items():
+            if isinstance(value, Mapping) and isinstance(self.get(key), dict):
+                self[key] = self.section(key)
+                self[key].override(value)
+            else:
+                self[key] = value
+
 
 class ModelFolder:
     """Opening one reads the small files that describe the model. A local folder never touches the network."""
@@ -57,7 +75,7 @@ class ModelFolder:
         # Read once under a deadline, so that dead storage is named here and not met inside a library.
         with Readers(timeout) as readers:
             readers.map(lambda _: self._locate(model, revision, download_dir), [self.path])
-            patterns = ["config.json"] if config_only else [*DESCRIPTIONS, *_INDEXES]
+            patterns = ["config.json", "*processor_config.json"] if config_only else [*DESCRIPTIONS, *_INDEXES]
             # Anchored at the root, which leaves out the likes of original/tokenizer.model.
             remote: list[str] = list(self._hub.sizes) if self._hub else []
             self.fetch([name for name in remote if any(Path("/", name).match(f"/{p}") for p in patterns)], readers)
@@ -107,6 +125,27 @@ class ModelFolder:
     @cached_property
     def config(self) -> StoredConfig:
         return StoredConfig(self.read_json("config.json"))
+
+    @contextlib.contextmanager
+    def blaming_config(self) -> Iterator[None]:
+        """Names config.json in whatever goes wrong while it is being made sense of."""
+        try:
+            yield
+        except KeyError as error:
+            raise ValueError(f"{self.path / 'config.json'}: {error} is missing; fetch the file again") from None
+        except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            if str(self.path) in str(error):
+                raise
+            raise ValueError(f"{self.path / 'config.json'}: {error}") from None
+
+    @cached_property
+    def processor_config(self) -> StoredConfig:
+        """How images are prepared. transformers 5 nests in one file what used to have its own."""
+        old, new = (
+            StoredConfig(self.read_json(name) if self.has(name) else {})
+            for name in ("preprocessor_config.json", "processor_config.json")
+        )
+        return new.section("image_processor") or old
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:

@@ -14,19 +14,19 @@ import numpy as np
 from flax import nnx
 
 from meshserve.kernels_pallas.fp8.product import FP8
+from meshserve.model.architecture import Architecture
 from meshserve.model.checkpoints.checkpoint import Checkpoint
 from meshserve.model.checkpoints.readers import Readers
 from meshserve.model.checkpoints.tensors import Box, Piece, StoredTensor, whole
 from meshserve.model.checkpoints.transfer import Target, read_whole, start_copy
 from meshserve.model.layers.fp8_linear import Fp8Linear
 from meshserve.model.layers.weight import Part, Weight
-from meshserve.model.text.families import Architecture
 from meshserve.sharding.dims import Dim
 
 logger = logging.getLogger(__name__)
 
 # What checkpoints hold as a matter of course, and no model here reads.
-_SPARE = re.compile(r"(_scale|\.inv_freq|^lm_head\.weight)$")
+_SPARE = re.compile(r"(_scale|\.inv_freq|\blm_head\.weight)$")
 FLOAT_TYPES = tuple(map(np.dtype, (np.float32, ml_dtypes.bfloat16, np.float16)))
 _POWER_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
 
@@ -74,8 +74,8 @@ def untie_if_different(architecture: Architecture, checkpoint: Checkpoint, reade
 def find_sources(model: nnx.Module, architecture: Architecture, checkpoint: Checkpoint) -> list[Source]:
     sources = []
     for module_path, module in nnx.iter_modules(model):
-        for attribute in ("weight", "bias"):
-            if isinstance(weight := getattr(module, attribute, None), Weight):
+        for attribute, weight in vars(module).items():
+            if isinstance(weight, Weight) and attribute != "weight_scale":
                 path = ".".join(map(str, (*module_path, attribute)))
                 types = (FP8,) if weight.dtype == FP8 and not architecture.quantizes else FLOAT_TYPES
                 parts = [_part(checkpoint, architecture.stored_names(path, part), part, types) for part in weight.parts]
@@ -84,13 +84,17 @@ def find_sources(model: nnx.Module, architecture: Architecture, checkpoint: Chec
                     assert isinstance(module, Fp8Linear)
                     sources.append(_scale_source(checkpoint, source, module))
     used = {part.name for source in sources for part in source.parts}
-    if unused := [name for name in checkpoint.tensors if name not in used and not _SPARE.search(name)]:
+    if unused := [name for name in checkpoint.tensors if name not in used and not _is_spare(name, architecture)]:
         logger.warning(
             "%s has %d tensors that config.json does not call for, such as %r. They are left out.",
             checkpoint.listing, len(unused), unused[0],
         )  # fmt: skip
     # In the order of the files, which is the order that storage reads ahead in.
     return sorted(sources, key=lambda source: _position(source.parts[0].tensor))
+
+
+def _is_spare(name: str, architecture: Architecture) -> bool:
+    return bool(_SPARE.search(name) or (architecture.vision and re.search(architecture.vision.spare_tensors, name)))
 
 
 def _position(tensor: StoredTensor) -> tuple[Path, int]:

@@ -10,17 +10,19 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.paged import KVPages, PagedRows, ScoreRule
+from meshserve.model.layers.config import DecoderConfig
 from meshserve.model.layers.linear import Linear
+from meshserve.model.layers.norm import RMSNorm
 from meshserve.model.layers.rope import Rotation
 from meshserve.model.layers.weight import Placement
-from meshserve.sharding.dims import Dim
+from meshserve.sharding.dims import split, split_heads, unsplit
 from meshserve.sharding.mesh import partition
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PagedBatch:
-    """Where one step's tokens sit in their sequences and in the cache, and the kernel that attends for them."""
+    """Where one step's tokens sit in their sequences and in a group's pages, and the kernel that attends for them."""
 
     positions: Int[Array, " tokens"]
     # A padding token names a page past the end, so nothing is written for it.
@@ -30,18 +32,21 @@ class PagedBatch:
 
 
 class SelfAttention(nnx.Module):
-    def __init__(
-        self, hidden: Dim, heads: Dim, kv_heads: Dim, head_dim: int, rule: ScoreRule, place: Placement, *, bias: bool
-    ) -> None:
-        self.mesh, self.head_dim, self.rule = place.mesh, head_dim, rule
-        queries, keys = heads.times(head_dim), kv_heads.times(head_dim)
-        self.qkv_proj = Linear(hidden, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, place, bias=bias)
-        self.o_proj = Linear(queries, hidden, place, bias=bias)
+    def __init__(self, config: DecoderConfig, rule: ScoreRule, place: Placement) -> None:
+        self.mesh, self.head_dim, self.rule = place.mesh, config.head_dim, rule
+        hidden, head = split(place.mesh, "hidden", config.hidden_size), unsplit(config.head_dim)
+        queries, keys = (dim.times(config.head_dim) for dim in split_heads(place.mesh, config.heads, config.kv_heads))
+        outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        self.qkv_proj = Linear(hidden, outputs, place, bias=config.qkv_bias, stored_fused=config.stored_fused)
+        self.q_norm, self.k_norm = (RMSNorm(head, config.norm_eps, place) if config.qk_norm else None for _ in "qk")
+        self.o_proj = Linear(queries, hidden, place, bias=config.output_bias)
 
     def __call__(
         self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: KVPages, batch: PagedBatch
     ) -> tuple[Float[Array, "tokens hidden"], KVPages]:
         queries, keys, values = (part.reshape(len(x), -1, self.head_dim) for part in self.qkv_proj.each(x))
+        if self.q_norm and self.k_norm:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
         attend = _on_each_device(self.mesh, self.rule)
         attended, cache = attend(rotate(queries), rotate(keys), values, cache, batch)
         return self.o_proj(attended.reshape(len(x), -1)), cache

@@ -40,6 +40,10 @@ class Fp8Linear(Linear):
         self.weight_scale = Placement(self.mesh, np.dtype("float32")).weight(*parts)
 
     @property
+    def scale(self) -> Array:
+        return self.weight_scale.get_value()
+
+    @property
     def scale_block(self) -> tuple[int, ...]:
         """The rows and columns that share a scale on a device. Smaller than the stored block, if the mesh cuts that."""
         return tuple(size // count for size, count in zip(self.weight.shape, self.weight_scale.shape, strict=True))

@@ -12,15 +12,26 @@ from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.cpu import cpu_product
 from meshserve.model.layers.weight import Part, Placement
-from meshserve.sharding.dims import Dim
+from meshserve.sharding.dims import Dim, stacked
 from meshserve.sharding.mesh import MESH_AXIS, partition, platform, sharding
 
 
 class Linear(nnx.Module):
     """Given several outputs, by the modules that store them, it computes them all as one product."""
 
-    def __init__(self, inputs: Dim, outputs: Dim | Mapping[str, Dim], place: Placement, *, bias: bool = False) -> None:
-        named = [(None, outputs)] if isinstance(outputs, Dim) else outputs.items()
+    def __init__(
+        self,
+        inputs: Dim,
+        outputs: Dim | Mapping[str, Dim],
+        place: Placement,
+        *,
+        bias: bool = False,
+        stored_fused: bool = False,
+    ) -> None:
+        """With `stored_fused`, the checkpoint has them in one tensor too, under this layer's own name."""
+        named: list[tuple[str | None, Dim]] = [(None, outputs)] if isinstance(outputs, Dim) else [*outputs.items()]
+        if stored_fused:
+            named = [(None, dim) for dim in stacked(*(dim for _, dim in named))]
         self.mesh, self.inputs, self.outputs = place.mesh, inputs, tuple(dim for _, dim in named)
         self.weight = place.weight(*(Part((dim, inputs), name) for name, dim in named))
         self.bias = place.weight(*(Part((dim,), name) for name, dim in named)) if bias else None
@@ -34,6 +45,11 @@ class Linear(nnx.Module):
         by_shard = self(x).reshape(len(x), len(self.outputs[0].runs), -1)
         cuts = np.cumsum([dim.width for dim in self.outputs[:-1]])
         return [part.reshape(len(x), -1) for part in jnp.split(by_shard, cuts, axis=2)]
+
+    @property
+    def scale(self) -> Array | None:
+        """What an FP8 weight is multiplied by."""
+        return None
 
     def _multiply(self, x: Float[Array, "tokens in"], dtype: DTypeLike) -> Float[Array, "tokens out"]:
         if platform(self.mesh) == "cpu":

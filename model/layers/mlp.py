@@ -1,17 +1,30 @@
-import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
+from meshserve.model.layers.activations import activation
+from meshserve.model.layers.config import DecoderConfig
 from meshserve.model.layers.linear import Linear
 from meshserve.model.layers.weight import Placement
-from meshserve.sharding.dims import Dim
+from meshserve.sharding.dims import split
 
 
 class GatedMLP(nnx.Module):
-    def __init__(self, hidden: Dim, inner: Dim, place: Placement, *, bias: bool) -> None:
-        self.gate_up_proj = Linear(hidden, {"gate_proj": inner, "up_proj": inner}, place, bias=bias)
-        self.down_proj = Linear(inner, hidden, place, bias=bias)
+    def __init__(self, config: DecoderConfig, place: Placement) -> None:
+        hidden, inner = split(place.mesh, "hidden", config.hidden_size), split(place.mesh, "mlp", config.mlp_size)
+        self.activate, outputs = activation(config.activation), {"gate_proj": inner, "up_proj": inner}
+        self.gate_up_proj = Linear(hidden, outputs, place, bias=config.mlp_bias, stored_fused=config.stored_fused)
+        self.down_proj = Linear(inner, hidden, place, bias=config.mlp_bias)
 
     def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
         gate, up = self.gate_up_proj.each(x)
-        return self.down_proj(jax.nn.silu(gate) * up)
+        return self.down_proj(self.activate(gate) * up)
+
+
+class PlainMLP(nnx.Module):
+    def __init__(self, sizes: tuple[int, int, int], activation_name: str, place: Placement, *, bias: bool) -> None:
+        inputs, inner, outputs = map(split, [place.mesh] * 3, ("hidden", "mlp", "hidden"), sizes)
+        self.activate = activation(activation_name)
+        self.fc1, self.fc2 = Linear(inputs, inner, place, bias=bias), Linear(inner, outputs, place, bias=bias)
+
+    def __call__(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
+        return self.fc2(self.activate(self.fc1(x)))

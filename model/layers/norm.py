@@ -8,11 +8,25 @@ from meshserve.sharding.dims import Dim
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, features: Dim, eps: float, place: Placement) -> None:
-        self.eps = eps
+    def __init__(self, features: Dim, eps: float, place: Placement, offset: float = 0) -> None:
+        self.eps, self.offset = eps, offset
         self.weight = place.weight(Part((features,)))
 
-    def __call__(self, x: Float[Array, "tokens features"]) -> Float[Array, "tokens features"]:
+    def __call__(self, x: Float[Array, "*tokens features"]) -> Float[Array, "*tokens features"]:
         wide = x.astype(jnp.float32)
         normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        if self.offset:
+            # In 16 bits, the sum would round most of the weight away.
+            return (normed * (self.offset + self.weight[...].astype(jnp.float32))).astype(x.dtype)
         return normed.astype(x.dtype) * self.weight[...]
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, features: Dim, eps: float, place: Placement) -> None:
+        self.eps = eps
+        self.weight, self.bias = place.weight(Part((features,))), place.weight(Part((features,)))
+
+    def __call__(self, x: Float[Array, "*tokens features"]) -> Float[Array, "*tokens features"]:
+        centred = x.astype(jnp.float32) - jnp.mean(x, axis=-1, keepdims=True, dtype=jnp.float32)
+        normed = centred * lax.rsqrt(jnp.mean(centred * centred, axis=-1, keepdims=True) + self.eps)
+        return (normed * self.weight[...] + self.bias[...]).astype(x.dtype)

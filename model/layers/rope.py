@@ -1,7 +1,8 @@
 """Rotary position embeddings."""
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,8 +15,10 @@ class Rotation(NamedTuple):
     sin: Float[Array, "tokens 1 half"]
 
     def __call__(self, x: Float[Array, "tokens heads head_dim"]) -> Float[Array, "tokens heads head_dim"]:
-        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([a * self.cos - b * self.sin, b * self.cos + a * self.sin], axis=-1).astype(x.dtype)
+        half = self.cos.shape[-1]
+        a, b, unrotated = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
+        parts = [a * self.cos - b * self.sin, b * self.cos + a * self.sin, unrotated]
+        return jnp.concatenate(parts, axis=-1).astype(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -23,38 +26,91 @@ class Rope:
     frequencies: tuple[float, ...]
     # The longest context that the frequencies were trained or stretched for.
     max_positions: int
+    # Of the rotated features.
+    gain: float = 1
+    # Takes this one's place wherever it is long enough.
+    short: "Rope | None" = None
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], head_dim: int, max_positions: int) -> "Rope":
+    def from_config(cls, config: Mapping[str, Any], rotated_size: int, max_positions: int) -> "Rope":
         """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
-        settings = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        kind = settings.get("rope_type") or settings.get("type") or "default"
+        own = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        kind = own.get("rope_type") or own.get("type") or "default"
         if kind not in _SCALINGS:
             raise ValueError(
                 f"rope type {kind!r} is not supported; use a model whose type is one of {', '.join(_SCALINGS)}"
             )
-        theta = settings.get("rope_theta") or config.get("rope_theta") or 10000.0
+        settings = {"rope_theta": 10000.0, "original_max_position_embeddings": max_positions}
+        for source in (config, config.get("rope_parameters") or {}, own):
+            settings |= {key: value for key, value in source.items() if value is not None}
         # Rounded where the models' own code rounds: far positions magnify the last bit.
-        periods = (theta ** (np.arange(0, head_dim, 2) / head_dim)).astype(np.float32)
-        frequencies = _SCALINGS[kind](1 / periods, settings)
-        if kind == "linear":
-            max_positions = int(max_positions * settings["factor"])
-        return cls(tuple(frequencies.tolist()), max_positions)
+        periods = (settings["rope_theta"] ** (np.arange(0, rotated_size, 2) / rotated_size)).astype(np.float32)
+        return _SCALINGS[kind](1 / periods, max_positions, settings)
+
+    def within(self, max_model_len: int) -> "Rope":
+        """Settled once, since cached keys would be wrong if the frequencies changed as a sequence grew."""
+        return self.short if self.short and max_model_len <= self.short.max_positions else self
 
     def at(self, positions: Int[Array, " tokens"]) -> Rotation:
         angles = positions[:, None, None].astype(jnp.float32) * np.asarray(self.frequencies, np.float32)
-        return Rotation(jnp.cos(angles), jnp.sin(angles))
+        return Rotation(jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain)
 
 
-def _llama3(frequencies: np.ndarray, settings: Mapping[str, Any]) -> np.ndarray:
+_Settings = Mapping[str, Any]
+
+
+def _rope(frequencies: np.ndarray, max_positions: float, gain: float = 1) -> Rope:
+    return Rope(tuple(frequencies.tolist()), int(max_positions), gain)
+
+
+def _linear(frequencies: np.ndarray, max_positions: int, settings: _Settings) -> Rope:
+    return _rope(frequencies / settings["factor"], max_positions * settings["factor"])
+
+
+def _llama3(frequencies: np.ndarray, max_positions: int, settings: _Settings) -> Rope:
     """Slows the frequencies that turn few times over the original context, and keeps those that turn often."""
     turns = frequencies * settings["original_max_position_embeddings"] / (2 * np.pi)
     kept = np.interp(turns, [settings["low_freq_factor"], settings["high_freq_factor"]], [0, 1])
-    return frequencies * (kept + (1 - kept) / settings["factor"])
+    return _rope(frequencies * (kept + (1 - kept) / settings["factor"]), max_positions)
 
 
-_SCALINGS: dict[str, Callable[[np.ndarray, Mapping[str, Any]], np.ndarray]] = {
-    "default": lambda frequencies, _: frequencies,
-    "linear": lambda frequencies, settings: frequencies / settings["factor"],
+def _yarn(frequencies: np.ndarray, max_positions: int, settings: _Settings) -> Rope:
+    """The same idea, with the ramp laid over the frequencies' numbers, and with sharper attention."""
+    original, count = settings["original_max_position_embeddings"], len(frequencies)
+    factor = settings.get("factor", max_positions / original)
+    first, last = (
+        count * math.log(original / (2 * math.pi * turns), settings["rope_theta"])
+        for turns in (settings.get("beta_fast", 32), settings.get("beta_slow", 1))
+    )
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    kept = np.interp(np.arange(count), [max(first, 0), min(last, 2 * count - 1) + 1e-9], [1, 0])
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    over, under = settings.get("mscale"), settings.get("mscale_all_dim")
+    usual_gain = gain(over) / gain(under) if over and under else gain(1)
+    stretched = frequencies * (kept + (1 - kept) / factor)
+    return _rope(stretched, original * factor, settings.get("attention_factor", usual_gain))
+
+
+def _longrope(frequencies: np.ndarray, max_positions: int, settings: _Settings) -> Rope:
+    """Each frequency has two factors of its own: one for the original context, and one for the whole."""
+    original = settings["original_max_position_embeddings"]
+    factor = max(settings.get("factor", max_positions / original), 1)
+    gain = settings.get("attention_factor", math.sqrt(1 + math.log(factor, original)))
+    short, long = (np.asarray(settings[name], np.float32) for name in ("short_factor", "long_factor"))
+    if not short.shape == long.shape == frequencies.shape:
+        raise ValueError(f"short_factor and long_factor must each have {len(frequencies)} numbers")
+    return replace(_rope(frequencies / long, max_positions, gain), short=_rope(frequencies / short, original, gain))
+
+
+_SCALINGS: dict[str, Callable[[np.ndarray, int, _Settings], Rope]] = {
+    "default": lambda frequencies, max_positions, _: _rope(frequencies, max_positions),
+    "linear": _linear,
     "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "su": _longrope,
 }

@@ -1,54 +1,36 @@
 """The pre-norm decoder that text families share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from meshserve.kernels_pallas.paged import KVPages, ScoreRule
+from meshserve.kernels_pallas.paged import KVPages
 from meshserve.model.layers.attention import PagedBatch, SelfAttention
+from meshserve.model.layers.config import DecoderConfig
+from meshserve.model.layers.experts import Experts
 from meshserve.model.layers.linear import Embedding, Linear
 from meshserve.model.layers.mlp import GatedMLP
 from meshserve.model.layers.norm import RMSNorm
-from meshserve.model.layers.rope import Rope, Rotation
+from meshserve.model.layers.page_groups import PageGroups
+from meshserve.model.layers.rope import Rotation
 from meshserve.model.layers.weight import Placement
+from meshserve.model.vision.encoder import ImageEncoder
 from meshserve.sharding.dims import split, split_heads
 from meshserve.sharding.mesh import sharding
 
 
-@dataclass(frozen=True)
-class DecoderConfig:
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    # One for each layer.
-    score_rules: tuple[ScoreRule, ...]
-    rope: Rope
-    norm_eps: float
-    tied_head: bool
-    attention_bias: bool = False
-    mlp_bias: bool = False
-
-    def __post_init__(self) -> None:
-        if self.heads % self.kv_heads:
-            raise ValueError(f"{self.heads} attention heads cannot be shared among {self.kv_heads} KV heads")
-
-
 class DecoderLayer(nnx.Module):
-    def __init__(self, config: DecoderConfig, rule: ScoreRule, place: Placement) -> None:
-        hidden = split(place.mesh, "hidden", config.hidden_size)
-        heads, kv_heads = split_heads(place.mesh, config.heads, config.kv_heads)
-        self.input_layernorm = RMSNorm(hidden, config.norm_eps, place)
-        self.self_attn = SelfAttention(
-            hidden, heads, kv_heads, config.head_dim, rule, place, bias=config.attention_bias
-        )
-        self.post_attention_layernorm = RMSNorm(hidden, config.norm_eps, place)
-        self.mlp = GatedMLP(hidden, split(place.mesh, "mlp", config.mlp_size), place, bias=config.mlp_bias)
+    def __init__(self, config: DecoderConfig, number: int, place: Placement) -> None:
+        experts = config.experts_of(number)
+        self.input_layernorm = _norm(config, place)
+        self.self_attn = SelfAttention(config, config.score_rules[number], place)
+        self.attention_output_norm = _norm(config, place) if config.sandwich_norms else None
+        self.mlp_input_norm = _norm(config, place)
+        self.mlp = Experts(config, experts, place) if experts else GatedMLP(config, place)
+        self.mlp_output_norm = _norm(config, place) if config.sandwich_norms else None
 
     # Jitted so that layers of one kind are traced once. XLA inlines the calls.
     @jax.jit
@@ -56,36 +38,58 @@ class DecoderLayer(nnx.Module):
         self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: KVPages, batch: PagedBatch
     ) -> tuple[Float[Array, "tokens hidden"], KVPages]:
         attended, cache = self.self_attn(self.input_layernorm(x), rotate, cache, batch)
-        x += attended
-        return x + self.mlp(self.post_attention_layernorm(x)), cache
+        x += self.attention_output_norm(attended) if self.attention_output_norm else attended
+        mixed = self.mlp(self.mlp_input_norm(x))
+        return x + (self.mlp_output_norm(mixed) if self.mlp_output_norm else mixed), cache
 
 
 class Decoder(nnx.Module):
-    def __init__(self, config: DecoderConfig, place: Placement) -> None:
-        self.config, self.place = config, place
+    def __init__(self, config: DecoderConfig, place: Placement, vision: ImageEncoder | None = None) -> None:
+        self.config, self.place, self.vision = config, place, vision
         self.heads, self.kv_heads = split_heads(place.mesh, config.heads, config.kv_heads)
+        self.page_groups = PageGroups.of([rule.window for rule in config.score_rules])
         hidden, vocab = split(place.mesh, "hidden", config.hidden_size), split(place.mesh, "vocab", config.vocab_size)
         self.embed_tokens = Embedding(hidden, vocab, place)
-        self.layers = nnx.List(DecoderLayer(config, rule, place) for rule in config.score_rules)
-        self.norm = RMSNorm(hidden, config.norm_eps, place)
+        self.layers = nnx.List(DecoderLayer(config, number, place) for number in range(len(config.score_rules)))
+        self.norm = _norm(config, place)
         self.lm_head = None if config.tied_head else Linear(hidden, vocab, place)
 
+    def embed(self, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
+        return self.embed_tokens.lookup(token_ids) * self.config.embedding_scale
+
     def __call__(
-        self, token_ids: Int[Array, " tokens"], caches: Sequence[KVPages], batch: PagedBatch
+        self,
+        x: Float[Array, "tokens hidden"],
+        rotate: Rotation,
+        pools: Sequence[KVPages],
+        batches: Sequence[PagedBatch],
     ) -> tuple[Float[Array, "tokens hidden"], list[KVPages]]:
-        x, rotate = self.embed_tokens.lookup(token_ids), self.config.rope.at(batch.positions)
-        written = []
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x, cache = layer(x, rotate, cache, batch)
-            written.append(cache)
-        return self.norm(x), written
+        """There is a batch for each of the page groups."""
+        pools = list(pools)
+        for layer, (group, pool) in zip(self.layers, self.page_groups.places, strict=True):
+            x, pools[pool] = layer(x, rotate, pools[pool], batches[group])
+        return self.norm(x), pools
 
     @property
-    def head(self) -> Linear:
-        """From hidden states to logits over the padded vocabulary."""
-        return self.embed_tokens if self.lm_head is None else self.lm_head
+    def head(self) -> "Head":
+        return Head(self.embed_tokens if self.lm_head is None else self.lm_head, self.config.logit_cap)
 
     def cache_shapes(self, num_pages: int, page_size: int) -> list[KVPages]:
         shape = (num_pages, self.kv_heads.size, page_size, self.config.head_dim)
         pool = jax.ShapeDtypeStruct(shape, self.place.dtype, sharding=sharding(self.place.mesh, None, "heads"))
-        return [KVPages(pool, pool) for _ in self.layers]  # type: ignore[arg-type]
+        return [KVPages(pool, pool)] * self.page_groups.pools  # type: ignore[arg-type]
+
+
+class Head(nnx.Module):
+    """From hidden states to logits over the padded vocabulary."""
+
+    def __init__(self, linear: Linear, cap: float | None) -> None:
+        self.linear, self.cap = linear, cap
+
+    def __call__(self, x: Float[Array, "rows hidden"]) -> Float[Array, "rows padded"]:
+        logits = self.linear(x, jnp.float32)
+        return self.cap * jnp.tanh(logits / self.cap) if self.cap else logits
+
+
+def _norm(config: DecoderConfig, place: Placement) -> RMSNorm:
+    return RMSNorm(split(place.mesh, "hidden", config.hidden_size), config.norm_eps, place, config.norm_offset)

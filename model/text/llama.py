@@ -1,14 +1,15 @@
-"""Llama 2, 3 and 3.1, and the models that share their architecture."""
+"""Llama 2, 3 and 3.1, and the models that share their architecture. The other families start from it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 from meshserve.kernels_pallas.paged import ScoreRule
 from meshserve.model.checkpoints.folder import StoredConfig
+from meshserve.model.layers.config import DecoderConfig
 from meshserve.model.layers.rope import Rope
-from meshserve.model.text.decoder import DecoderConfig
 
 
 def read_config(stored: StoredConfig) -> DecoderConfig:
-    if (activation := stored.get("hidden_act", "silu")) != "silu":
-        raise ValueError(f"hidden_act is {activation!r}, but Llama models use 'silu'")
     hidden_size, heads = stored.size("hidden_size"), stored.size("num_attention_heads")
     head_dim = stored.size("head_dim", default=hidden_size // heads)
     return DecoderConfig(
@@ -22,10 +23,31 @@ def read_config(stored: StoredConfig) -> DecoderConfig:
         rope=Rope.from_config(stored, head_dim, stored.size("max_position_embeddings", default=2048)),
         norm_eps=float(stored.get("rms_norm_eps", 1e-6)),
         tied_head=stored.get("tie_word_embeddings", False),
-        attention_bias=stored.get("attention_bias", False),
+        activation=stored.get("hidden_act", "silu"),
+        qkv_bias=stored.get("attention_bias", False),
+        output_bias=stored.get("attention_bias", False),
         mlp_bias=stored.get("mlp_bias", False),
     )
 
 
 def stored_name(name: str) -> str:
+    name = name.replace("mlp_input_norm", "post_attention_layernorm")
     return name if name.startswith("lm_head.") else f"model.{name}"
+
+
+def with_window(config: DecoderConfig, window: int | None, layers: Sequence[int] | None = None) -> DecoderConfig:
+    """Makes these layers slide, or all of them."""
+    if window is None or window >= config.rope.max_positions:
+        return config
+    rules = enumerate(config.score_rules)
+    sliding = [replace(rule, window=window) if layers is None or number in layers else rule for number, rule in rules]
+    return replace(config, score_rules=tuple(sliding))
+
+
+def sliding_layers(stored: StoredConfig, usual: range) -> Sequence[int]:
+    """Newer configs list each layer's kind, and older ones leave it to their family's rule."""
+    if (kinds := stored.get("layer_types")) is None:
+        return usual
+    if len(kinds) != stored["num_hidden_layers"] or not {*kinds} <= {"full_attention", "sliding_attention"}:
+        raise ValueError("layer_types must have full_attention or sliding_attention for each layer")
+    return [number for number, kind in enumerate(kinds) if kind == "sliding_attention"]

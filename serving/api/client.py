@@ -14,10 +14,11 @@ from meshserve.proto import generate_pb2 as pb
 from meshserve.proto.generate_pb2_grpc import GenerateServiceStub
 from meshserve.serving.api import wire
 from meshserve.serving.inputs.conversation import read_conversation
+from meshserve.serving.inputs.images import listed_images
 from meshserve.serving.outputs.types import RequestOutput
 from meshserve.serving.sampling_params import SamplingParams
 
-# Text, {"prompt_token_ids": [...]}, or a conversation.
+# Text, what `LLM.generate` takes as one prompt, or a conversation.
 Input = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
@@ -107,20 +108,23 @@ class Client:
 
 
 def _request(prompt: Input, params: SamplingParams | None, request_id: str | None) -> pb.GenerateRequest:
-    fields: Mapping[str, Any]
-    if isinstance(prompt, str):
-        fields = {"prompt": prompt}
-    elif isinstance(prompt, Mapping):
-        fields = prompt
-    else:
-        fields = {"messages": read_conversation(prompt)}
     sampling = None if params is None else wire.params_to_wire(params)
     try:
-        return pb.GenerateRequest(request_id=request_id, sampling=sampling, **fields)
+        return pb.GenerateRequest(request_id=request_id, sampling=sampling, **_prompt_fields(prompt))
     except TypeError as error:
         raise ValueError(
             f'a prompt must be a string, {{"prompt_token_ids": [...]}} or a conversation: {error}'
         ) from None
+
+
+def _prompt_fields(prompt: Input) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if not isinstance(prompt, Mapping):
+        return {"messages": list(map(wire.message_to_wire, read_conversation(prompt)))}
+    fields = dict(prompt)
+    images = listed_images(fields.pop("multi_modal_data", None))
+    return {"images": list(map(wire.image_to_wire, images))} | fields
 
 
 @contextlib.contextmanager

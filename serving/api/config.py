@@ -39,6 +39,7 @@ class ServerConfig:
     return_tokens_as_token_ids: bool = option(False, "spells tokens in logprobs as token_id:N")
     max_num_queued_reqs: int = option(16_384, "most samples running and waiting", least=1)
     max_num_queued_tokens: int = option(100_000_000, "most prompt tokens among them", least=1)
+    max_num_queued_image_bytes: int = option(4 << 30, "most bytes of their images, once cut into tiles", least=1)
     stream_timeout: float = option(60.0, "seconds that a client may keep its request or its reply waiting")
     shutdown_timeout: float = option(30.0, "seconds that open requests have to finish after SIGTERM")
     enable_log_requests: bool = option(False, "logs each request, with its prompt")
@@ -53,8 +54,6 @@ class ServerConfig:
         for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
             if not all(isinstance(item, str) for item in checks.items(name, getattr(self, name) or [])):
                 raise ValueError(f"{name} must be a JSON list of strings")
-        if not isinstance(self.default_chat_template_kwargs, dict | None):
-            raise ValueError("default_chat_template_kwargs must be a JSON object")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
             raise ValueError("TLS needs --ssl-certfile")
         if self.ssl_cert_reqs and not self.ssl_ca_certs:

@@ -56,17 +56,32 @@ class EngineProcess:
         theirs.close()
         self._reader = threading.Thread(target=self._read, args=(receive,), daemon=True)
         self._reader.start()
+        # Images are megabytes, which the caller's event loop should not wait to write.
+        self._outgoing: SimpleQueue[Command | None] = SimpleQueue()
+        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._writer.start()
 
     def send(self, command: Command) -> None:
-        # If the engine has gone, the reader is about to say so.
-        with contextlib.suppress(ConnectionError):
-            self._connection.send(command)
+        self._outgoing.put(command)
 
     def close(self) -> None:
         """The engine holds nothing that must be saved."""
         self._process.kill()
+        self._outgoing.put(None)
         self._reader.join()
+        self._writer.join()
         self._connection.close()
+
+    def _write(self) -> None:
+        try:
+            while (command := self._outgoing.get()) is not None:
+                self._connection.send(command)
+                del command
+        except ConnectionError:
+            pass  # The engine has gone, and the reader is about to say so.
+        finally:
+            # Any other fault would leave requests waiting for good.
+            self._process.kill()
 
     def _read(self, receive: Callable[[Message], object]) -> None:
         with contextlib.suppress(EOFError, OSError):

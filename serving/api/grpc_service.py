@@ -69,8 +69,9 @@ class GenerateService(generate_pb2_grpc.GenerateServiceServicer):
     ) -> None:
         """gRPC cancels this when the client hangs up or the deadline passes."""
         usage, structured = pb.Usage(), request.sampling.HasField("structured_outputs")
+        images = bool(request.images) or any(message.parts for message in request.messages)
         started = self._service.call(
-            lambda frontend: _prepare(frontend, request), streaming=streaming, structured=structured
+            lambda frontend: _prepare(frontend, request), streaming=streaming, structured=structured, images=images
         )
         async with _statuses(context), started as call:
             async for _, result in call:
@@ -124,8 +125,12 @@ def _prepare(frontend: Frontend, request: pb.GenerateRequest) -> list[Generation
     builder = frontend.builder
     params = wire.params_from_wire(request.sampling, builder.model_defaults)
     if request.messages:
-        prompt = builder.chat([{"role": message.role, "content": message.content} for message in request.messages])
+        if request.images:
+            raise ValueError("a conversation's images go in its messages' parts, not in images")
+        prompt = builder.chat(list(map(wire.message_from_wire, request.messages)))
     else:
-        prompt = builder.prompt(request.prompt or {"prompt_token_ids": request.prompt_token_ids})
+        prompt = builder.prompt(
+            {given[0]: getattr(request, given[0]), "multi_modal_data": {"image": [*request.images]}}
+        )
     prompt = prompt._replace(cache_salt=request.cache_salt)
     return [frontend.prepare(request.request_id or uuid.uuid4().hex, prompt, params)]

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import operator
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from meshserve.serving.api.config import ServerConfig
 from meshserve.serving.api.keys import ApiKeys
@@ -21,10 +23,28 @@ READY, STOPPING, FAILED = "ready", "stopping", "failed"
 MAX_REQUEST_ID = 256
 # A piece costs several times what a token does, so with many streams open, each waits to send a few tokens at once.
 _PIECES_A_SECOND, _SHORTEST_PAUSE = 2000, 0.01
+# Most of them wait for URLs.
+_IMAGE_THREADS = 64
 
 
 class QueueFull(Exception):
     """The request is sound, and may be sent again later."""
+
+
+class _Share(NamedTuple):
+    """Of the queue."""
+
+    samples: int
+    prompt_tokens: int = 0
+    image_bytes: int = 0
+
+    @classmethod
+    def of(cls, generations: list[Generation]) -> "_Share":
+        return cls(
+            sum(len(generation.requests) for generation in generations),
+            sum(len(generation.prompt.token_ids) for generation in generations),
+            sum(tile.nbytes for each in generations for image in each.prompt.images for tile in image.tiles),
+        )
 
 
 class Call:
@@ -78,9 +98,16 @@ class Service:
         self.phase = "starting"
         self.frontend: Frontend | None = None
         self.calls: set[Call] = set()
-        self._samples = self._prompt_tokens = 0
-        # Apart from the loop's own threads, so that no other request waits behind a slow schema.
+        self._taken = _Share(0)
+        self._limits = _Share(
+            config.max_num_queued_reqs, config.max_num_queued_tokens, config.max_num_queued_image_bytes
+        )
+        # Apart from the loop's own threads, so that no other request waits behind a slow schema or URL.
         self._compilers = ThreadPoolExecutor(thread_name_prefix="meshserve-schema")
+        self._image_readers = ThreadPoolExecutor(_IMAGE_THREADS, "meshserve-image")
+
+    def threads_for(self, *, images: bool, structured: bool = False) -> ThreadPoolExecutor | None:
+        return self._image_readers if images else self._compilers if structured else None
 
     def ready(self) -> Frontend:
         if self.phase in (STOPPING, FAILED):
@@ -91,17 +118,17 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def call(
-        self, prepare: Callable[[Frontend], list[Generation]], *, streaming: bool, structured: bool
+        self, prepare: Callable[[Frontend], list[Generation]], *, streaming: bool, structured: bool, images: bool
     ) -> AsyncIterator[Call]:
         """Raises ValueError, QueueFull or EngineError. Leaving the block, as a hang-up does, frees the pages."""
         frontend, arrived = self.ready(), time.monotonic()
         self.calls.add(call := Call(self._on_result, self.calls))
         try:
-            with self._queued(samples=1, prompt_tokens=0):
-                threads = self._compilers if structured else None
+            with self._queued(_Share(samples=1)):
+                threads = self.threads_for(images=images, structured=structured)
                 generations = await asyncio.get_running_loop().run_in_executor(threads, prepare, frontend)
             requests = [request for generation in generations for request in generation.requests]
-            with self._queued(len(requests), sum(len(generation.prompt.token_ids) for generation in generations)):
+            with self._queued(_Share.of(generations)):
                 call.listen(generations, streaming=streaming)
                 self.metrics.start(requests, arrived)
                 frontend.start(generations)
@@ -119,12 +146,14 @@ class Service:
                 for request in generation.requests:
                     self.metrics.finish(request.id, "abort")
 
-    def check_size(self, samples: int, prompt_tokens: int = 0) -> None:
+    def check_size(self, samples: int, prompt_tokens: int = 0, image_bytes: int = 0) -> None:
         """For a request that even an empty queue could not take."""
         if samples > (most := self.config.max_num_queued_reqs):
             raise ValueError(f"n times the number of prompts is {samples:,}, but the limit is {most:,}")
         if prompt_tokens > (most := self.config.max_num_queued_tokens):
             raise ValueError(f"the prompt tokens add up to {prompt_tokens:,}, but the limit is {most:,}")
+        if image_bytes > (most := self.config.max_num_queued_image_bytes):
+            raise ValueError(f"the images take {image_bytes:,} bytes as tiles, but the limit is {most:,}")
 
     def abort(self, request_id: str) -> bool:
         """The calls return what they have."""
@@ -150,23 +179,21 @@ class Service:
                     call.task.cancel()
 
     @contextlib.contextmanager
-    def _queued(self, samples: int, prompt_tokens: int) -> Iterator[None]:
-        self.check_size(samples, prompt_tokens)
-        config = self.config
-        if (
-            self._samples + samples > config.max_num_queued_reqs
-            or self._prompt_tokens + prompt_tokens > config.max_num_queued_tokens
-        ):
+    def _queued(self, share: _Share) -> Iterator[None]:
+        self.check_size(*share)
+        if any(map(operator.gt, map(operator.add, self._taken, share), self._limits)):
             self.metrics.rejections.inc()
+            samples, prompt_tokens, image_bytes = self._taken
+            images = f" ({image_bytes:,} bytes of images)" if image_bytes else ""
             raise QueueFull(
-                f"the queue is full, with {self._samples:,} samples and {self._prompt_tokens:,} prompt tokens; "
+                f"the queue is full, with {samples:,} samples and {prompt_tokens:,} prompt tokens{images}; "
                 "try again shortly"
             )
-        self._samples, self._prompt_tokens = self._samples + samples, self._prompt_tokens + prompt_tokens
+        self._taken = _Share(*map(operator.add, self._taken, share))
         try:
             yield
         finally:
-            self._samples, self._prompt_tokens = self._samples - samples, self._prompt_tokens - prompt_tokens
+            self._taken = _Share(*map(operator.sub, self._taken, share))
 
     def _on_result(self, generation: Generation, result: RequestOutput) -> None:
         for output in result.outputs:

@@ -1,11 +1,14 @@
 """Between the Python types and their protobuf messages, in both directions."""
 
 import dataclasses
+import io
 from collections.abc import Mapping
 from typing import Any
 
 from meshserve.proto import generate_pb2 as pb
 from meshserve.serving.constraints.params import StructuredOutputsParams
+from meshserve.serving.inputs.conversation import ImageUrl
+from meshserve.serving.inputs.images import read_image
 from meshserve.serving.outputs.types import CompletionOutput, Logprob, RequestOutput
 from meshserve.serving.sampling_params import SamplingParams, checked_copy
 
@@ -21,6 +24,30 @@ def params_from_wire(message: pb.SamplingParams, model_defaults: Mapping[str, An
     if "structured_outputs" in given:
         given["structured_outputs"] = StructuredOutputsParams(**_set_fields(message.structured_outputs))
     return SamplingParams(**{"max_tokens": None, **model_defaults, **given})
+
+
+def message_to_wire(message: dict[str, Any]) -> pb.ChatMessage:
+    if isinstance(message["content"], str):
+        return pb.ChatMessage(**message)
+    return pb.ChatMessage(**message | {"content": None}, parts=map(_part_to_wire, message["content"]))
+
+
+def message_from_wire(message: pb.ChatMessage) -> dict[str, Any]:
+    if message.content and message.parts:
+        raise ValueError("set only one of a message's content and parts")
+    parts = [{"type": kind, kind: getattr(part, kind)} for part in message.parts if (kind := part.WhichOneof("kind"))]
+    return {"role": message.role, "content": parts or message.content}
+
+
+def image_to_wire(image: Any) -> bytes:
+    if isinstance(image, bytes | bytearray):
+        return bytes(image)
+    file = io.BytesIO()
+    try:
+        read_image(image).save(file, "PNG", compress_level=1)
+    except ValueError as error:
+        raise ValueError(f"an image cannot be sent: {error}") from None
+    return file.getvalue()
 
 
 def result_to_wire(result: RequestOutput, params: SamplingParams) -> pb.GenerateResponse:
@@ -50,6 +77,17 @@ def result_from_wire(message: pb.GenerateResponse, prompt: str | None, prompt_to
 
 def _set_fields(message: Any) -> dict[str, Any]:
     return {field.name: value for field, value in message.ListFields()}
+
+
+def _part_to_wire(part: dict[str, Any]) -> pb.ContentPart:
+    if part["type"] == "text":
+        return pb.ContentPart(text=part["text"])
+    image = part["image"]
+    return (
+        pb.ContentPart(image_url=image.url)
+        if isinstance(image, ImageUrl)
+        else pb.ContentPart(image=image_to_wire(image))
+    )
 
 
 def _output_to_wire(output: CompletionOutput, params: SamplingParams) -> pb.CompletionOutput:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from meshserve.model.text.decoder import DecoderConfig
+from meshserve.model.layers.config import DecoderConfig, ExpertsConfig
 
 
 class Load(NamedTuple):
@@ -17,16 +17,27 @@ class Work(NamedTuple):
 
 
 def least_work(config: DecoderConfig, itemsize: int, load: Load, steps: int, fp8_weights: int = 0) -> Work:
-    """Each step reads the weights once and each decode its context once. Padding and activations do not count."""
-    layers = len(config.score_rules)
-    attention_width = 2 * (config.heads + config.kv_heads) * config.head_dim
-    body = layers * config.hidden_size * (attention_width + 3 * config.mlp_size)
-    head = config.vocab_size * config.hidden_size
+    """Each step reads the weights that it uses once, and each decode what it sees of its context.
 
+    Padding and activations do not count.
+    """
     # The last output token is never fed back.
     fed = load.input_len + load.output_len - 1
-    keys_seen, keys_seen_in_decode = sum(range(fed + 1)), sum(range(load.input_len + 1, fed + 1))
-    cache_read = load.num_prompts * keys_seen_in_decode * layers * 2 * config.kv_heads * config.head_dim
-    products = fed * body + load.output_len * head + keys_seen * layers * 2 * config.heads * config.head_dim
-    weights_read = (body + head - fp8_weights) * itemsize + fp8_weights
-    return Work(steps * weights_read + cache_read * itemsize, 2 * load.num_prompts * products)
+    attention = config.hidden_size * 2 * (config.heads + config.kv_heads) * config.head_dim
+    head = config.vocab_size * config.hidden_size
+    stored, read, used = (float(len(config.score_rules) * attention) for _ in range(3))
+    keys_seen = keys_seen_in_decode = 0
+    for number, rule in enumerate(config.score_rules):
+        experts = config.experts_of(number) or ExpertsConfig(1, 1, config.mlp_size)
+        expert = 3 * config.hidden_size * experts.mlp_size
+        stored += experts.count * expert
+        read += (1 - experts.idle_share(load.num_prompts)) * experts.count * expert
+        used += experts.per_token * expert
+        seen = [min(length, rule.window or length) for length in range(fed + 1)]
+        keys_seen += sum(seen)
+        keys_seen_in_decode += sum(seen[load.input_len + 1 :])
+
+    weights_read = (read + head) * itemsize - fp8_weights * (itemsize - 1) * read / stored
+    cache_read = load.num_prompts * keys_seen_in_decode * 2 * config.kv_heads * config.head_dim * itemsize
+    products = fed * used + load.output_len * head + keys_seen * 2 * config.heads * config.head_dim
+    return Work(round(steps * weights_read + cache_read), round(2 * load.num_prompts * products))

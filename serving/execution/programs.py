@@ -43,16 +43,15 @@ class Programs:
     def get(self, step: str, size: int | None = None) -> Compiled:
         program = Program(step, size)
         if program not in self._compiled:
-            quick = step not in ("prefill", "decode")
-            with progress_bar(
-                f"Compiling {step} ({size} tokens)", 1, unit="program", leave=False, disable=quick
-            ) as bar:
+            quick = step not in ("prefill", "decode", "encode")
+            with progress_bar(f"Compiling {step} for {size}", 1, unit="program", leave=False, disable=quick) as bar:
                 self._compiled[program] = compile_for(self._steps.mesh, self._lower(program))
                 bar.update()
         return self._compiled[program]
 
     def compile_all(self) -> None:
         programs = [Program("prefill", tokens) for tokens in self._buckets.tokens]
+        programs += [Program("encode", tiles) for tiles in self._buckets.tiles]
         programs += [
             Program(step, rows) for step in ("decode", "pick", "sample", "score") for rows in self._buckets.rows
         ]

@@ -34,9 +34,11 @@ class Runner:
     def __init__(self, model: Decoder, steps: Steps) -> None:
         self.capacity, self._vocab_size = steps.capacity, steps.vocab_size
         self.model_config, self._interpreted = model.config, steps.interpreted
-        self._buckets = Buckets(steps.capacity)
+        self._buckets = Buckets(steps.capacity, steps.encoder_batch)
         self._programs = Programs(steps, self._buckets)
         self._weights, self._head_weights = jax.tree.leaves(model), jax.tree.leaves(model.head)
+        self._vision_weights = jax.tree.leaves(model.vision)
+        self._pixel_type = model.vision.config.tiling.pixel_type if model.vision else None
         zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding), steps.state_shapes)
         self._model_state, self._last_tokens, self._history = zeros
         # By slot. The extra row pads batches.
@@ -54,11 +56,12 @@ class Runner:
         """Runs the model. `read_out` must follow."""
         for chunk in plan.admitted:
             self._set_up_slot(chunk)
+        self._encode(plan.images.tiles)
         if plan.tokens == len(plan.chunks):
             step, size = "decode", self._buckets.for_rows(plan.tokens)
         else:
             step, size = "prefill", self._buckets.for_tokens(plan.tokens)
-        packed = pack_step(plan.chunks, StepLayout.of(size, self.capacity), self.capacity)
+        packed = pack_step(plan, StepLayout.of(size, self.capacity), self.capacity)
         forward = self._programs.get(step, size)
         self._model_state, finished = forward(self._model_state, self._weights, self._last_tokens, packed)
         # Pallas's interpreter runs programs of its own, which would wait forever behind any queued after this one.
@@ -91,14 +94,25 @@ class Runner:
         sequence, slot = chunk.sequence, np.int32(chunk.slot)
         self._settings[slot] = settings.settings_row(sequence.request, chunk.slot, self._vocab_size)
         if chunk.start > 0:
-            page_table = self._model_state.page_table
-            pages = _padded(sequence.pages, page_table.shape[1], 0)
+            tables = self._model_state.page_tables
+            rows = [_padded([0] * run.first + [*run.pages], tables[0].shape[1], 0) for run in sequence.runs]
             self._model_state = self._model_state._replace(
-                page_table=self._programs.get("set_pages")(page_table, slot, pages)
+                page_tables=self._programs.get("set_pages")(tables, slot, *rows)
             )
         if settings.uses_history(sequence.request):
             row = settings.history_row(sequence, self._vocab_size)
             self._history = self._programs.get("set_history")(self._history, slot, *row)
+
+    def _encode(self, tiles: Mapping[int, np.ndarray]) -> None:
+        waiting = list(tiles)
+        while waiting:
+            size = self._buckets.for_tiles(len(waiting))
+            slots, waiting = waiting[:size], waiting[size:]
+            pixels = np.stack([tiles[slot] for slot in slots], dtype=self._pixel_type)
+            features = self._programs.get("encode", size)(
+                self._model_state.features, self._vision_weights, pixels, np.array(slots, np.int32)
+            )
+            self._model_state = self._model_state._replace(features=features)
 
     def _sample(self, rows: list[_Row], allowed: Mapping[int, np.ndarray]) -> PendingRows:
         size = self._buckets.for_rows(len(rows))

@@ -1,7 +1,8 @@
 """The jitted steps, and the state that they keep on the devices.
 
 Prefill and decode run the model and leave hidden states behind. `pick` turns the ones that matter into logits and
-their likeliest tokens; `sample` and `score` follow only if a request needs them. Each is compiled by one size alone.
+their likeliest tokens; `sample` and `score` follow only if a request needs them. `encode` comes first
+in a step that meets new tiles of an image. Each is compiled by one size alone.
 """
 
 from collections.abc import Callable
@@ -18,19 +19,22 @@ from meshserve.model.layers.attention import PagedBatch
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.constraints.masks import mask_words
 from meshserve.serving.execution import sampler
-from meshserve.serving.execution.packing import ON_DEVICE, StepLayout
+from meshserve.serving.execution.packing import ON_DEVICE, TEXT, StepLayout
 from meshserve.serving.execution.sampler import History, Scores
 from meshserve.serving.execution.settings import GENERATED_ONCE, SETTING_NAMES
-from meshserve.serving.scheduling.scheduler import Capacity
+from meshserve.serving.planning.needs import encoder_batch, feature_table
+from meshserve.serving.scheduling.capacity import Capacity
 from meshserve.sharding.mesh import sharding
 
 
 class ModelState(NamedTuple):
     caches: list[KVPages]
-    # Kept here and patched by each step, so that what the host sends does not grow with max_model_len.
-    page_table: Int[Array, "slots max_pages"]
+    # One for each group of layers. Patched by each step, so that what the host sends does not grow with max_model_len.
+    page_tables: list[Int[Array, "slots max_pages"]]
     # The last step's output, at the top of a buffer whose shape is the same for every bucket.
     hidden: Float[Array, "max_tokens hidden"]
+    # Of the tiles that were encoded lately. None for a text model.
+    features: Float[Array, "rows hidden"] | None
 
 
 class DeviceState(NamedTuple):
@@ -45,10 +49,12 @@ class Steps:
 
     def __init__(self, model: Decoder, attention: PagedAttention, capacity: Capacity, max_logprobs: int) -> None:
         self._attention, self.capacity, self.mesh = attention, capacity, model.place.mesh
-        self.interpreted = getattr(attention, "interpret", None) is not None
+        self.interpreted = attention.interpreted
         self.vocab_size = model.config.vocab_size
         self._max_logprobs = min(max_logprobs, self.vocab_size)
-        self._head_size = model.head.weight.shape[0]
+        self._head_size = model.embed_tokens.weight.shape[0]
+        self._rope = model.config.rope.within(capacity.max_model_len)
+        self._vision, self.encoder_batch = model.vision, encoder_batch(model, capacity)
         # Flat lists cross into a program far faster than modules do.
         self._weights, self._model_structure = jax.tree.flatten(model)
         self._head_weights, self._head_structure = jax.tree.flatten(model.head)
@@ -57,8 +63,9 @@ class Steps:
         self.state_shapes = DeviceState(
             ModelState(
                 model.cache_shapes(capacity.num_pages, capacity.page_size),
-                self._shape(slots, max_pages),
+                [self._shape(slots, max_pages) for _ in capacity.windows],
                 self._shape(capacity.max_step_tokens, model.config.hidden_size, dtype=model.place.dtype),
+                feature_table(model, capacity),
             ),
             self._shape(slots),
             History(self._shape(slots, self.vocab_size), self._shape(slots, self.vocab_size, dtype=jnp.float32)),
@@ -75,12 +82,20 @@ class Steps:
             step = layout.fields(packed)
             sampled = last_tokens.at[step.token_slots].get(mode="clip")
             token_ids = jnp.where(step.token_ids == ON_DEVICE, sampled, step.token_ids)
-            entries = state.page_table.at[step.token_slots, step.positions // self.capacity.page_size]
-            page_table = entries.set(step.token_pages, mode="drop")
-            rows = PagedRows(page_table[step.row_slots], step.context_lens, step.query_starts)
+            page_tables, batches = [], []
+            for table, pages in zip(state.page_tables, step.token_pages.reshape(layout.groups, -1), strict=True):
+                entries = table.at[step.token_slots, step.positions // self.capacity.page_size]
+                page_tables.append(entries.set(pages, mode="drop"))
+                rows = PagedRows(page_tables[-1][step.row_slots], step.context_lens, step.query_starts)
+                batches.append(PagedBatch(step.positions, pages, rows, kernel))
+
             model = jax.tree.unflatten(self._model_structure, weights)
-            hidden, caches = model(token_ids, state.caches, PagedBatch(step.positions, step.token_pages, rows, kernel))
-            state = ModelState(caches, page_table, lax.dynamic_update_slice(state.hidden, hidden, (0, 0)))
+            x = model.embed(token_ids)
+            if state.features is not None:
+                x = jnp.where(step.feature_rows[:, None] == TEXT, x, state.features[step.feature_rows])
+            hidden, caches = model(x, self._rope.at(step.positions), state.caches, batches)
+            hidden = lax.dynamic_update_slice(state.hidden, hidden, (0, 0))
+            state = ModelState(caches, page_tables, hidden, state.features)
             return state, state.hidden[0, 0]
 
         forward.__name__ = name
@@ -88,10 +103,26 @@ class Steps:
         gives = state, self._shape()
         return _lower(forward, state, self._weights, last_tokens, self._shape(layout.size), gives=gives)
 
+    def encode(self, tiles: int) -> Lowered:
+        assert self._vision
+        (shapes, structure), tiling = jax.tree.flatten(self._vision), self._vision.config.tiling
+
+        def encode(table: Array, weights: list[Array], pixels: Array, slots: Array) -> Array:
+            encoder = jax.tree.unflatten(structure, weights)
+            rows = slots[:, None] * tiling.tile_features + jnp.arange(tiling.tile_features)
+            table = table.at[rows].set(encoder(pixels), unique_indices=True)
+            if separators := len(encoder.config.separator_axes):
+                table = table.at[-separators:].set(encoder.separators())
+            return table
+
+        table = self.state_shapes.model.features
+        pixels = self._shape(tiles, tiling.size, tiling.size, 3, dtype=tiling.pixel_type)
+        return _lower(encode, table, shapes, pixels, self._shape(tiles), gives=table)
+
     def pick(self, rows: int) -> Lowered:
         def pick(last_tokens: Array, head_weights: list[Array], hidden: Array, packed: Array) -> tuple[Array, ...]:
             token_indices, slots = packed
-            logits = jax.tree.unflatten(self._head_structure, head_weights)(hidden[token_indices], jnp.float32)
+            logits = jax.tree.unflatten(self._head_structure, head_weights)(hidden[token_indices])
             in_vocabulary = jnp.arange(self._head_size) < self.vocab_size
             token_ids = jnp.argmax(jnp.where(in_vocabulary, logits, -jnp.inf), axis=1).astype(jnp.int32)
             return last_tokens.at[slots].set(token_ids, mode="drop"), token_ids, logits
@@ -123,7 +154,7 @@ class Steps:
 
     def set_pages(self) -> Lowered:
         """Gives a slot the pages that it has found in the prefix cache."""
-        return self._set_row(self.state_shapes.model.page_table)
+        return self._set_row(self.state_shapes.model.page_tables)
 
     def set_history(self) -> Lowered:
         return self._set_row(self.state_shapes.history)

@@ -1,17 +1,45 @@
-"""Chat messages as users write them, checked and reduced to text."""
+"""Chat messages as users write them, checked. A content becomes text, or a list of parts if it has images."""
 
 import json
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshserve.serving import checks
+
+
+class ImageUrl(NamedTuple):
+    url: str
 
 
 def read_conversation(messages: Any) -> list[dict[str, Any]]:
     if not (listed := checks.items("messages", messages)):
         raise ValueError("messages is empty")
     return [_message(f"messages[{number}]", message) for number, message in enumerate(listed)]
+
+
+def images_in(conversation: list[dict[str, Any]]) -> list[Any]:
+    return [part["image"] for message in conversation for part in parts_of(message) if part["type"] == "image"]
+
+
+def parts_of(message: dict[str, Any]) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content := message["content"], str) else content
+
+
+def text_of(message: dict[str, Any]) -> str:
+    return "\n".join(part["text"] for part in parts_of(message) if part["type"] == "text")
+
+
+def with_markers(conversation: list[dict[str, Any]], marker: str) -> list[dict[str, Any]]:
+    """For a template that takes only text. A message's images come first, unless its text already places them."""
+    flattened, seen = [], 0
+    for message in conversation:
+        text, count = text_of(message), len(images_in([message]))
+        markers = [marker.format(seen + 1 + number) for number in range(count)]
+        missing = [each for number, each in enumerate(markers) if text.count(each) <= markers[:number].count(each)]
+        flattened.append(message | {"content": "\n".join([*missing, text])})
+        seen += count
+    return flattened
 
 
 def _message(name: str, message: Any) -> dict[str, Any]:
@@ -21,8 +49,10 @@ def _message(name: str, message: Any) -> dict[str, Any]:
     if content is None and (message.get("tool_calls") or message["role"] == "assistant"):
         content = ""
     elif isinstance(content, list):
-        content = "\n".join(_text_part(name, part) for part in content)
-    if not isinstance(content, str):
+        content = [_part(name, part) for part in content]
+        if all(part["type"] == "text" for part in content):
+            content = text_of({"content": content})
+    if not isinstance(content, str | list):
         raise ValueError(f"the content of {name} must be text, not {reprlib.repr(content)}")
     if message.get("tool_calls"):
         calls = [_tool_call(name, call) for call in checks.items(f"{name}.tool_calls", message["tool_calls"])]
@@ -44,9 +74,16 @@ def _tool_call(name: str, call: Any) -> Any:
         raise ValueError(f"{name} has a tool call whose arguments are not JSON: {error}") from None
 
 
-def _text_part(name: str, part: Any) -> str:
-    if isinstance(part, str):
-        return part
-    if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-        raise ValueError(f"{name} has a part that is not text: {reprlib.repr(part)}")
-    return part["text"]
+def _part(name: str, part: Any) -> dict[str, Any]:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case (
+            {"image_url": {"url": str(url)} | str(url)}
+            | {"type": "image", "image": str(url)}
+            | {"type": "image", "url": str(url)}
+        ):
+            return {"type": "image", "image": ImageUrl(url)}
+        case {"image_pil": image} | {"type": "image", "image": image}:
+            return {"type": "image", "image": image}
+    raise ValueError(f"{name} has a part that is not text, nor an image_url with a url: {reprlib.repr(part)}")

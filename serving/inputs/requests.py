@@ -10,22 +10,37 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.vision.families import read_vision_config
 from meshserve.serving import checks
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.constraints.grammars import Grammars, grammar_text
+from meshserve.serving.inputs.conversation import images_in, read_conversation
+from meshserve.serving.inputs.image_prompts import ImagePrompts
+from meshserve.serving.inputs.images import listed_images
 from meshserve.serving.inputs.tokenizer import Tokenizer
-from meshserve.serving.messages import Constraints, EngineInfo, TokenRequest, Vocabulary
+from meshserve.serving.messages import Constraints, EngineInfo, PromptImage, TokenRequest, Vocabulary
 from meshserve.serving.sampling_params import SamplingParams, checked_copy
 
 # From generation_config.json's names to ours.
 _MODEL_DEFAULTS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
 _MODEL_DEFAULTS["max_new_tokens"] = "max_tokens"
+_PROMPT_FIELDS = {"prompt", "prompt_token_ids", "multi_modal_data", "cache_salt"}
+
+
+class RawPrompt(NamedTuple):
+    """Text or tokens, with a marker for each of the images, which have not been read yet."""
+
+    text: str | None
+    token_ids: list[int] | None
+    images: list[Any]
+    cache_salt: str | None = None
 
 
 class Prompt(NamedTuple):
     text: str | None
     token_ids: list[int]
     cache_salt: str | None = None
+    images: tuple[PromptImage, ...] = ()
 
 
 class Settings(NamedTuple):
@@ -45,9 +60,10 @@ class RequestBuilder:
         self, config: EngineConfig, folder: ModelFolder, tokenizer: Tokenizer | None, info: EngineInfo
     ) -> None:
         self.tokenizer, self.info, self._max_logprobs = tokenizer, info, config.max_logprobs
-        self.eos_token_ids = frozenset(
-            token for token in _eos_token_ids(folder, tokenizer) if 0 <= token < info.vocab_size
-        )
+        vision = read_vision_config(folder)
+        self._images = ImagePrompts(vision.tiling, tokenizer, config, info) if vision else None
+        ends = _eos_token_ids(folder, tokenizer, vision.tiling.end_of_turn if vision else None)
+        self.eos_token_ids = frozenset(token for token in ends if 0 <= token < info.vocab_size)
         stored = folder.generation_config if config.generation_config == "auto" else {}
         stored = stored | (config.override_generation_config or {})
         self.model_defaults = {
@@ -58,24 +74,35 @@ class RequestBuilder:
 
     def prompt(self, prompt: Any, *, add_special_tokens: bool = True, keep_last: int | None = None) -> Prompt:
         """Takes a string, {"prompt": ...} or {"prompt_token_ids": ...}. `keep_last` cuts it to that many tokens."""
-        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        if isinstance(fields, Mapping) and set(fields) <= {"prompt", "prompt_token_ids", "cache_salt"}:
-            text, salt = fields.get("prompt"), fields.get("cache_salt")
-            if not isinstance(salt, str | None):
-                raise ValueError(f"cache_salt must be a string, not {reprlib.repr(salt)}")
-            if "prompt_token_ids" in fields:
-                token_ids = checks.items("prompt_token_ids", fields["prompt_token_ids"])
-                return self._checked(Prompt(text, token_ids, salt), keep_last)
-            if isinstance(text, str):
-                return self._checked(Prompt(text, self._encode(text, add_special_tokens, keep_last), salt), keep_last)
-        raise ValueError(f'a prompt must be a string or {{"prompt_token_ids": [...]}}, not {reprlib.repr(prompt)}')
+        raw = prompt if isinstance(prompt, RawPrompt) else self._read(prompt)
+        if raw.token_ids is None and not raw.text:
+            raise ValueError("the prompt is empty")
+        limit = None if keep_last else self.info.max_model_len
+        return self._checked(self.tokenized(raw, limit, add_special_tokens=add_special_tokens), keep_last)
 
     def chat(self, messages: Any, **template_options: Any) -> Prompt:
         return self.prompt(self.render_chat(messages, **template_options), add_special_tokens=False)
 
-    def render_chat(self, messages: Any, **template_options: Any) -> str:
-        options = {"add_generation_prompt": True} | template_options
-        return self.require_tokenizer("chat").render_chat(messages, **options)
+    def render_chat(self, messages: Any, **template_options: Any) -> RawPrompt:
+        tokenizer, conversation = self.require_tokenizer("chat"), read_conversation(messages)
+        if images := images_in(conversation):
+            self._require_vision()
+        marker = self._images.tiling.marker if self._images else None
+        text = tokenizer.render_chat(conversation, marker, **{"add_generation_prompt": True} | template_options)
+        return RawPrompt(text, None, images)
+
+    def tokenized(self, raw: RawPrompt, limit: int | None, *, add_special_tokens: bool) -> Prompt:
+        """With its images read, but its tokens not yet checked."""
+        text, token_ids, sources, salt = raw
+        vision = self._require_vision() if sources else None
+        if token_ids is None:
+            tokenizer = self.require_tokenizer("a text prompt")
+            if vision and vision.numbered:
+                token_ids, sources = vision.encode_numbered(text or "", sources)
+            else:
+                token_ids = tokenizer.encode(text or "", limit, add_special_tokens=add_special_tokens)
+        token_ids, images = vision.expand(token_ids, sources) if vision else (token_ids, ())
+        return Prompt(text, token_ids, salt, images)
 
     def settings(self, params: SamplingParams) -> Settings:
         params = checked_copy(params)
@@ -96,7 +123,7 @@ class RequestBuilder:
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         salt = hashlib.sha256(ascii(prompt.cache_salt).encode()).digest()[:16] if prompt.cache_salt else b""
-        shared = TokenRequest(0, prompt.token_ids, params, 0, max_tokens, stop_ids, constraints, salt)
+        shared = TokenRequest(0, prompt.token_ids, params, 0, max_tokens, stop_ids, constraints, salt, prompt.images)
         return [
             dataclasses.replace(shared, id=next(self._ids), params=sample, seed=_sample_seed(seed, index))
             for index, sample in enumerate([params] + [unscored] * (params.n - 1))
@@ -132,14 +159,32 @@ class RequestBuilder:
         allowed = list(params.allowed_token_ids or ())
         return Constraints(grammar, allowed or None, banned) if grammar or allowed or banned else None
 
-    def _encode(self, text: str, add_special_tokens: bool, keep_last: int | None) -> list[int]:
-        if not text:
-            raise ValueError("the prompt is empty")
-        limit = None if keep_last else self.info.max_model_len
-        return self.require_tokenizer("a text prompt").encode(text, limit, add_special_tokens=add_special_tokens)
+    def _read(self, prompt: Any) -> RawPrompt:
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if isinstance(fields, Mapping) and set(fields) <= _PROMPT_FIELDS:
+            text, salt = fields.get("prompt"), fields.get("cache_salt")
+            images = listed_images(fields.get("multi_modal_data"))
+            if not isinstance(salt, str | None):
+                raise ValueError(f"cache_salt must be a string, not {reprlib.repr(salt)}")
+            if "prompt_token_ids" in fields:
+                return RawPrompt(text, checks.items("prompt_token_ids", fields["prompt_token_ids"]), images, salt)
+            if isinstance(text, str):
+                if self._images and not images:
+                    self._images.require_no_marker(text)
+                return RawPrompt(text, None, images, salt)
+        raise ValueError(f'a prompt must be a string or {{"prompt_token_ids": [...]}}, not {reprlib.repr(prompt)}')
+
+    def _require_vision(self) -> ImagePrompts:
+        if self._images is None:
+            raise ValueError("this model takes no images")
+        return self._images
 
     def _checked(self, prompt: Prompt, keep_last: int | None) -> Prompt:
         if keep_last and len(prompt.token_ids) > keep_last:
+            if prompt.images:
+                raise ValueError(
+                    f"the prompt has {len(prompt.token_ids):,} tokens, and images, so it cannot be truncated"
+                )
             prompt = Prompt(None, prompt.token_ids[-keep_last:], prompt.cache_salt)
         if not prompt.token_ids:
             raise ValueError("the prompt is empty")
@@ -174,9 +219,11 @@ class RequestBuilder:
                 raise ValueError(f"{name} has token id {token}, outside the vocabulary of {self.info.vocab_size:,}")
 
 
-def _eos_token_ids(folder: ModelFolder, tokenizer: Tokenizer | None) -> list[int]:
-    stored = folder.generation_config.get("eos_token_id", folder.config.get("eos_token_id"))
+def _eos_token_ids(folder: ModelFolder, tokenizer: Tokenizer | None, end_of_turn: str | None) -> list[int]:
+    stored = (folder.config.section("text_config") | folder.config | folder.generation_config).get("eos_token_id")
     candidates = [*(stored if isinstance(stored, list) else [stored]), tokenizer and tokenizer.pretrained.eos_token_id]
+    if tokenizer and end_of_turn:
+        candidates.append(tokenizer.backend.token_to_id(end_of_turn))
     return [checks.integer("eos_token_id", token) for token in candidates if token is not None]
 
 

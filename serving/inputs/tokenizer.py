@@ -12,7 +12,7 @@ import jinja2
 
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving.config import EngineConfig
-from meshserve.serving.inputs.conversation import read_conversation
+from meshserve.serving.inputs.conversation import parts_of, with_markers
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 MAX_CHARACTERS = 16 << 20
@@ -40,6 +40,9 @@ class Tokenizer:
             raise ValueError(
                 f"the tokenizer in {folder.path} cannot be read: {' '.join(str(error).split())}"
             ) from error
+        if folder.has("chat_template.json") and not folder.has("chat_template.jinja"):
+            # A vision model's processor keeps its own, which knows of images.
+            self.pretrained.chat_template = folder.read_json("chat_template.json").get("chat_template")
         # A prompt must never be cut or padded. tokenizer.json can ask for both, and any call to `pretrained` leaves
         # its own settings behind, so this is a copy.
         self.backend = copy.deepcopy(self.pretrained.backend_tokenizer)
@@ -83,11 +86,17 @@ class Tokenizer:
         # The batch form lets other threads run.
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def render_chat(self, messages: Any, **template_options: Any) -> str:
+    def render_chat(
+        self, conversation: list[dict[str, Any]], image_marker: str | None, /, **template_options: Any
+    ) -> str:
         """The text includes any BOS that the model expects, so it is encoded without adding special tokens."""
-        conversation = read_conversation(messages)
         if not (template_options.get("chat_template") or self.pretrained.chat_template):
             raise ValueError("this model has no chat template; send a plain prompt instead")
+        if image_marker and self._takes_parts(template_options.get("chat_template"), image_marker):
+            # Such a template may well make nothing of a plain string.
+            conversation = [message | {"content": list(map(_unfilled, parts_of(message)))} for message in conversation]
+        elif image_marker:
+            conversation = with_markers(conversation, image_marker)
         try:
             return self.pretrained.apply_chat_template(conversation, tokenize=False, **template_options)
         except (jinja2.TemplateError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -105,6 +114,14 @@ class Tokenizer:
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else text.encode()
+
+    def _takes_parts(self, template: str | None, image_marker: str) -> bool:
+        probe = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}]
+        try:
+            rendered = self.pretrained.apply_chat_template(probe, chat_template=template, tokenize=False)
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError):
+            return False
+        return image_marker.format(1) in rendered
 
     def _use_template(self, given: str) -> None:
         """`given` is a template, or the path of one."""
@@ -124,3 +141,7 @@ class Tokenizer:
     @cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.backend.get_vocab()))
+
+
+def _unfilled(part: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "image"} if part["type"] == "image" else part

@@ -66,7 +66,7 @@ class Generation:
         self._finishes_taken += sum(output.finished() for output in outputs)
         prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
         finished = self._finishes_taken == len(self.requests)
-        text, token_ids, _ = self.prompt
+        text, token_ids = self.prompt.text, self.prompt.token_ids
         return RequestOutput(self.request_id, text, token_ids, prompt_logprobs, outputs, finished, self._cached_tokens)
 
     def _offer(self, request_id: int, piece: CompletionOutput) -> None:

@@ -8,7 +8,9 @@ import jax
 from meshserve.kernels_pallas.fp8.product import FP8
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.planning.devices import GIB, Device
-from meshserve.serving.scheduling.scheduler import Capacity
+from meshserve.serving.scheduling.capacity import Capacity
+from meshserve.sharding.dims import split, split_heads
+from meshserve.sharding.mesh import sharding
 
 # cuBLAS's workspaces, the kernels' scratch, and the allocator's fragmentation.
 _SLACK_BYTES = GIB // 2
@@ -20,16 +22,52 @@ def bytes_per_device(tree: Any) -> int:
 
 def working_bytes(model: Decoder, capacity: Capacity) -> int:
     """The steps' own state, and the temporaries of the hungriest program."""
-    config, layer, itemsize = model.config, model.layers[0], model.place.dtype.itemsize
-    rows, tokens = capacity.max_sequences, capacity.max_step_tokens
-    all_logits, page_table = rows * config.vocab_size * 4, rows * -(-capacity.max_model_len // capacity.page_size) * 4
-    state = 2 * all_logits + page_table + tokens * config.hidden_size * itemsize
+    config, rows, tokens = model.config, capacity.max_sequences, capacity.max_step_tokens
+    all_logits = rows * config.vocab_size * 4
+    page_tables = len(capacity.windows) * rows * -(-capacity.max_model_len // capacity.page_size) * 4
+    hidden = tokens * config.hidden_size * model.place.dtype.itemsize
+    state = 2 * all_logits + page_tables + hidden + bytes_per_device(feature_table(model, capacity))
 
-    # The multiples are fitted to XLA's memory analysis, which a test holds them to.
-    gate_and_up = sum(dim.width for dim in layer.mlp.gate_up_proj.outputs)
-    prefill = tokens * (3 * gate_and_up // 2 + 5 * config.hidden_size) * itemsize
+    # The multiples here and below are fitted to XLA's memory analysis, which a test holds them to.
     sampling = all_logits // model.place.mesh.size + 13 * all_logits // 4
-    return state + max(prefill, sampling)
+    return state + max(_prefill_bytes(model, tokens), _encoder_bytes(model, capacity), sampling)
+
+
+def encoder_batch(model: Decoder, capacity: Capacity) -> int:
+    """The most tiles that are encoded at once: about as much work as two of the decoder's steps."""
+    if model.vision is None:
+        return 0
+    return min(max(2 * capacity.max_step_tokens // model.vision.config.tower.tokens, 1), capacity.max_step_tiles)
+
+
+def feature_table(model: Decoder, capacity: Capacity) -> Any:
+    if model.vision is None:
+        return None
+    rows = capacity.tile_slots * capacity.tile_features + len(model.vision.config.separator_axes)
+    return jax.ShapeDtypeStruct(
+        (rows, model.config.hidden_size), model.place.dtype, sharding=sharding(model.place.mesh)
+    )
+
+
+def _prefill_bytes(model: Decoder, tokens: int) -> int:
+    config, mesh = model.config, model.place.mesh
+    widths = [
+        experts.per_token * (3 * split(mesh, "mlp", experts.mlp_size, experts.alignment).width + 2 * config.hidden_size)
+        if experts
+        else 3 * split(mesh, "mlp", config.mlp_size).width
+        for experts in {config.experts_of(number) for number in range(len(config.score_rules))}
+    ]
+    return tokens * (max(widths) + 5 * config.hidden_size) * model.place.dtype.itemsize
+
+
+def _encoder_bytes(model: Decoder, capacity: Capacity) -> int:
+    if model.vision is None:
+        return 0
+    tower, mesh, itemsize = model.vision.config.tower, model.place.mesh, model.place.dtype.itemsize
+    scores = split_heads(mesh, tower.heads, tower.heads)[0].width * tower.tokens**2 * (4 + itemsize)
+    activations = tower.tokens * (split(mesh, "mlp", tower.mlp_size).width + 5 * tower.hidden_size) * itemsize
+    features = 3 * capacity.tile_features * model.config.hidden_size * itemsize
+    return encoder_batch(model, capacity) * max(scores + activations, features)
 
 
 def reserved_bytes(model: Decoder, device: Device) -> int:

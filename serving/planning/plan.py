@@ -8,14 +8,14 @@ from functools import cached_property
 import jax.numpy as jnp
 import numpy as np
 
+from meshserve.model.architecture import Architecture
 from meshserve.model.checkpoints.folder import StoredConfig
 from meshserve.model.layers.weight import Placement
 from meshserve.model.text.decoder import Decoder
-from meshserve.model.text.families import Architecture
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.planning.devices import GIB, Device
 from meshserve.serving.planning.needs import bytes_per_device, reserved_bytes, working_bytes
-from meshserve.serving.scheduling.scheduler import Capacity
+from meshserve.serving.scheduling.capacity import Capacity
 from meshserve.sharding.mesh import imagined_mesh
 
 logger = logging.getLogger(__name__)
@@ -27,12 +27,17 @@ _FULLEST = 0.95
 _MESH_SIZES = (*range(1, 17), 24, 32, 48, 64)
 
 
-def choose_dtype(requested: str, stored: StoredConfig, device: Device) -> np.dtype:
+def choose_dtype(requested: str, architecture: Architecture, stored: StoredConfig, device: Device) -> np.dtype:
+    overflows = architecture.config.overflows_float16
+    if requested == "float16" and overflows:
+        raise ValueError("this model's activations overflow float16; set dtype to bfloat16 or float32")
     if requested != "auto":
         return jnp.dtype(requested)
     if device.capability is None:
         # XLA's 16-bit products are the slower ones on a CPU.
         return jnp.dtype("float32")
+    if overflows:
+        return jnp.dtype("bfloat16" if device.capability >= (8, 0) else "float32")
     saved_as = stored.get("dtype") or stored.get("torch_dtype")
     return jnp.dtype("bfloat16" if device.capability >= (8, 0) and saved_as != "float16" else "float16")
 
@@ -67,17 +72,19 @@ class MemoryPlan:
             raise ValueError("JAX's allocator does not report this GPU's memory; set kv_cache_memory_bytes")
         if self.device.is_cpu:
             wished = self._wished
-            all_at_full_length = wished.max_sequences * -(-wished.max_model_len // wished.page_size)
+            all_at_full_length = (
+                wished.max_sequences * len(wished.windows) * -(-wished.max_model_len // wished.page_size)
+            )
             default = _CPU_CACHE_BYTES // (self.model.place.mesh.size * self.page_bytes)
             return min(self._spare_pages, default, all_at_full_length)
         # The page count is part of every program: a small change in free memory should not cause a recompile.
         return self._spare_pages - self._spare_pages % 64 if self._spare_pages > 64 else self._spare_pages
 
-    @property
+    @cached_property
     def capacity(self) -> Capacity:
         """With the context lowered to what the cache holds."""
-        context = min(self._wished.max_model_len, self.num_pages * self._wished.page_size)
-        return replace(self._wished, num_pages=self.num_pages, max_model_len=context)
+        capacity = replace(self._wished, num_pages=self.num_pages)
+        return replace(capacity, max_model_len=capacity.longest_sequence(capacity.max_model_len))
 
     @property
     def loads(self) -> bool:
@@ -91,7 +98,7 @@ class MemoryPlan:
     @property
     def fits(self) -> bool:
         """A context that the user did not ask for may be lowered."""
-        return self.holds_context or (self.loads and self.num_pages > 0 and not self._config.max_model_len)
+        return self.holds_context or (self.loads and self.capacity.max_model_len > 0 and not self._config.max_model_len)
 
     def require_fit(self) -> None:
         if not self.fits:
@@ -107,7 +114,7 @@ class MemoryPlan:
     def shortfall(self) -> str:
         """What is lacking, in numbers, and the remedies."""
         if self.loads:
-            tokens, context = self.num_pages * self._wished.page_size, self._wished.max_model_len
+            tokens, context = self.capacity.max_model_len, self._wished.max_model_len
             problem = f"the KV cache holds {tokens:,} tokens, fewer than the context of {context:,}"
             remedies = self._cache_remedies()
             if tokens and self._config.max_model_len:
@@ -131,7 +138,7 @@ class MemoryPlan:
         return next((size for size in sizes if self._with(size=size)._works(whole_context)), None)
 
     def _works(self, whole_context: bool) -> bool:
-        return self.holds_context if whole_context else self.loads and self.num_pages > 0
+        return self.holds_context if whole_context else self.loads and self.capacity.max_model_len > 0
 
     def _with(self, size: int | None = None, dtype: str | None = None, *, fp8: bool = False) -> "MemoryPlan":
         key = size or self.model.place.mesh.size, jnp.dtype(dtype or self.model.place.dtype), fp8
@@ -193,4 +200,11 @@ def _wished_capacity(model: Decoder, config: EngineConfig, device: Device) -> Ca
     max_model_len = config.max_model_len or longest
     if max_model_len > longest:
         raise ValueError(f"max_model_len is {max_model_len:,}, but the model's context is {longest:,} tokens")
-    return Capacity(0, config.block_size, max_model_len, min(max_sequences, max_step_tokens), max_step_tokens)
+    max_sequences = min(max_sequences, max_step_tokens)
+    capacity = Capacity(0, config.block_size, max_model_len, max_sequences, max_step_tokens, model.page_groups.windows)
+    if model.vision is None:
+        return capacity
+    # A row of an image crosses several tiles, which a step must be able to hold together.
+    tiling = model.vision.config.tiling
+    tiles = tiling.most_tiles + max_step_tokens // tiling.tile_features
+    return replace(capacity, tile_features=tiling.tile_features, max_step_tiles=tiles)

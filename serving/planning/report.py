@@ -3,8 +3,10 @@
 import os
 from dataclasses import dataclass, replace
 
+from meshserve.model.architecture import read_architecture
+from meshserve.model.layers.experts import Experts
 from meshserve.model.layers.weight import Placement
-from meshserve.model.text.families import read_architecture
+from meshserve.model.text.decoder import Decoder
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.execution.hardware import read_bandwidth
 from meshserve.serving.execution.runtime import configure_jax
@@ -82,19 +84,19 @@ def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
     folder = config.open_folder(config_only=True)
     architecture = read_architecture(folder, config.quantization)
     device, size = CARDS[card] if card else _this_machine(config), config.tensor_parallel_size
-    model = architecture.declare(Placement(imagined_mesh(size), choose_dtype(config.dtype, folder.config, device)))
+    dtype = choose_dtype(config.dtype, architecture, folder.config, device)
+    model = architecture.declare(Placement(imagined_mesh(size), dtype))
     plan = MemoryPlan(architecture, model, config, device)
     capacity = plan.capacity
-    cache_tokens = capacity.num_pages * capacity.page_size
 
     def concurrency(length: int) -> int:
-        return min(capacity.num_pages // -(-length // capacity.page_size), capacity.max_sequences) if plan.fits else 0
+        if not plan.fits:
+            return 0
+        return min(capacity.num_pages // capacity.pages_for(length, decoding=True), capacity.max_sequences)
 
-    # A step reads every weight but the token table, and each running context.
-    weights_read = plan.weight_bytes - (0 if model.lm_head is None else bytes_per_device(model.embed_tokens))
     typical_length = min(_TYPICAL_LENGTH, capacity.max_model_len)
     streams = concurrency(typical_length)
-    cache_read = streams * typical_length * plan.page_bytes / capacity.page_size
+    cache_read = streams * capacity.pages_for(typical_length, decoding=True) * plan.page_bytes
     assert device.bytes_per_second
     return PlanReport(
         model=config.model,
@@ -109,18 +111,29 @@ def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
         kv_cache_bytes=capacity.num_pages * plan.page_bytes,
         working_bytes=plan.working_bytes,
         reserved_bytes=plan.reserved_bytes,
-        kv_cache_tokens=cache_tokens,
+        kv_cache_tokens=capacity.cache_tokens,
         max_model_len=capacity.max_model_len,
-        longest_context=min(cache_tokens, architecture.config.rope.max_positions),
+        longest_context=capacity.longest_sequence(architecture.config.rope.max_positions),
         concurrency_at_max_model_len=concurrency(capacity.max_model_len),
         typical_length=typical_length,
         concurrency_at_typical_length=streams,
         bandwidth_bytes_per_second=device.bytes_per_second,
-        tokens_per_second_one_stream=device.bytes_per_second / weights_read if plan.fits else 0,
-        tokens_per_second_at_typical_length=streams * device.bytes_per_second / (weights_read + cache_read),
+        tokens_per_second_one_stream=device.bytes_per_second / _weights_read(model, 1) if plan.fits else 0,
+        tokens_per_second_at_typical_length=streams
+        * device.bytes_per_second
+        / (_weights_read(model, streams) + cache_read),
         smallest_mesh=plan.smallest_mesh(whole_context=False),
         smallest_mesh_for_full_context=plan.smallest_mesh(whole_context=True),
     )
+
+
+def _weights_read(model: Decoder, streams: int) -> float:
+    """A decode step reads neither the token table, nor the image encoder, nor the experts that no token chose."""
+    unread: float = bytes_per_device([model.vision, None if model.lm_head is None else model.embed_tokens])
+    for layer in model.layers:
+        if isinstance(layer.mlp, Experts):
+            unread += layer.mlp.config.idle_share(streams) * bytes_per_device(layer.mlp.projections)
+    return bytes_per_device(model) - unread
 
 
 def _this_machine(config: EngineConfig) -> Device:

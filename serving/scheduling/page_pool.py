@@ -1,4 +1,5 @@
 from collections import OrderedDict
+from collections.abc import Hashable
 
 
 class PagePool:
@@ -8,8 +9,8 @@ class PagePool:
         self._references = [0] * num_pages
         # In the order they will be handed out: those without a key, then the least recently used.
         self._free = OrderedDict.fromkeys(range(num_pages))
-        self._page_by_key: dict[bytes, int] = {}
-        self._key_by_page: dict[int, bytes] = {}
+        self._page_by_key: dict[Hashable, int] = {}
+        self._key_by_page: dict[int, Hashable] = {}
 
     @property
     def free_count(self) -> int:
@@ -39,10 +40,13 @@ class PagePool:
             self._free[page] = None
             self._free.move_to_end(page, last=page in self._key_by_page)
 
-    def find(self, key: bytes) -> int | None:
+    def find(self, key: Hashable) -> int | None:
         return self._page_by_key.get(key)
 
-    def publish(self, page: int, key: bytes) -> None:
+    def __getitem__(self, key: Hashable) -> int:
+        return self._page_by_key[key]
+
+    def publish(self, page: int, key: Hashable) -> None:
         """Makes a full page findable, unless another already holds the same tokens."""
         if key not in self._page_by_key:
             self._page_by_key[key], self._key_by_page[page] = page, key

@@ -5,20 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from meshserve.serving.messages import EngineLoad, TokenRequest
-from meshserve.serving.scheduling.page_pool import PagePool
-from meshserve.serving.scheduling.prefix_cache import PrefixCache
+from meshserve.serving.scheduling.capacity import Capacity
+from meshserve.serving.scheduling.page_tables import PageTables
 from meshserve.serving.scheduling.sequence import Sequence
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """The pages hold at least `max_model_len` tokens, and a step at least one token of every sequence."""
-
-    num_pages: int
-    page_size: int
-    max_model_len: int
-    max_sequences: int
-    max_step_tokens: int
+from meshserve.serving.scheduling.tile_cache import StepImages, TileCache
 
 
 class Chunk(NamedTuple):
@@ -39,6 +29,11 @@ class StepPlan:
     # The chunks whose sequences have just taken a slot.
     admitted: list[Chunk] = field(default_factory=list)
     tokens: int = 0
+    images: StepImages = field(default_factory=StepImages)
+
+    @property
+    def ends_partway(self) -> bool:
+        return bool(self.chunks) and not self.chunks[-1].samples
 
 
 class Scheduler:
@@ -50,8 +45,7 @@ class Scheduler:
 
     def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
         self._capacity = capacity
-        self._pool = PagePool(capacity.num_pages)
-        self._prefix_cache = PrefixCache(self._pool, capacity.page_size) if prefix_caching else None
+        self._pages, self._tiles = PageTables(capacity, prefix_caching=prefix_caching), TileCache(capacity)
         self._free_slots = list(reversed(range(capacity.max_sequences)))
         # Both by request id, oldest first.
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
@@ -60,7 +54,9 @@ class Scheduler:
 
     @property
     def load(self) -> EngineLoad:
-        return EngineLoad(len(self._running), len(self._waiting), self._pool.used_count, self._preemptions, self._steps)
+        return EngineLoad(
+            len(self._running), len(self._waiting), self._pages.used_count, self._preemptions, self._steps
+        )
 
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._running or request_id in self._waiting
@@ -82,11 +78,16 @@ class Scheduler:
         for sequence in list(self._running.values()):
             # A request for no tokens is given one, which marks the end of its prompt.
             wants_more = sequence.generated + sequence.in_flight < max(sequence.request.max_tokens, 1)
-            if wants_more and self._make_room(sequence):
+            if wants_more and self._make_room(plan, sequence):
                 self._add_chunk(plan, sequence)
-        while self._waiting and self._free_slots and plan.tokens < self._capacity.max_step_tokens:
+        while (
+            self._waiting
+            and self._free_slots
+            and plan.tokens < self._capacity.max_step_tokens
+            and not plan.ends_partway
+        ):
             sequence = next(iter(self._waiting.values()))
-            if not self._admit(sequence):
+            if not self._admit(plan, sequence):
                 break
             plan.admitted.append(self._add_chunk(plan, sequence))
         self._steps += bool(plan.chunks)
@@ -104,43 +105,37 @@ class Scheduler:
 
     def _add_chunk(self, plan: StepPlan, sequence: Sequence) -> Chunk:
         assert sequence.slot is not None
-        start, length = sequence.computed, sequence.length
-        end = min(length, start + self._capacity.max_step_tokens - plan.tokens)
+        request, start, end = sequence.request, sequence.computed, self._furthest(plan, sequence)
+        if request.images and start < len(request.prompt):
+            end = self._tiles.take(plan.images, request.images, range(start, end), plan.tokens)
         scored = range(sequence.scored, min(end, sequence.unscored.stop))
-        chunk = Chunk(sequence, sequence.slot, start, end, end == length, scored)
+        chunk = Chunk(sequence, sequence.slot, start, end, end == sequence.length, scored)
         sequence.computed = end
         sequence.scored += len(scored)
         sequence.in_flight += chunk.samples
-        if self._prefix_cache:
-            self._prefix_cache.publish(sequence)
+        self._pages.publish(sequence)
         plan.chunks.append(chunk)
         plan.tokens += end - start
         return chunk
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Finds a page for the sequence's next token. False if it has been preempted, now or earlier in this plan."""
-        while sequence.slot is not None and len(sequence.pages) < self._pages_for(sequence):
-            if self._pool.free_count:
-                sequence.pages.append(self._pool.allocate())
-            else:
-                self._preempt_newest()
+    def _furthest(self, plan: StepPlan, sequence: Sequence) -> int:
+        return min(sequence.length, sequence.computed + self._capacity.max_step_tokens - plan.tokens)
+
+    def _make_room(self, plan: StepPlan, sequence: Sequence) -> bool:
+        """Finds pages for the sequence's next chunk. False if it has been preempted, now or earlier in this plan."""
+        while sequence.slot is not None and not self._pages.extend(sequence, self._furthest(plan, sequence)):
+            self._preempt_newest()
         return sequence.slot is not None
 
-    def _admit(self, sequence: Sequence) -> bool:
-        """Gives the sequence a slot and pages for all the tokens it has, if they can be spared."""
+    def _admit(self, plan: StepPlan, sequence: Sequence) -> bool:
         if sequence.in_flight:
             # It was just preempted, and cannot be recomputed before its last token is known.
             return False
-        cached = self._prefix_cache.match(sequence) if self._prefix_cache else []
-        missing = self._pages_for(sequence) - len(cached)
-        # Leaving each running sequence a page to grow into saves admitting one only to preempt it.
-        if missing + sum(map(self._pool.is_free, cached)) + len(self._running) > self._pool.free_count:
+        if sequence.request.images and not self._tiles.has_room(plan.images):
             return False
-        for page in cached:
-            self._pool.share(page)
-        sequence.pages = cached + [self._pool.allocate() for _ in range(missing)]
-        sequence.published_pages = len(cached)
-        sequence.computed = len(cached) * self._capacity.page_size
+        if not self._pages.open(sequence, others=len(self._running)):
+            return False
+        self._pages.extend(sequence, self._furthest(plan, sequence))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             # Copied only now, so that a thousand waiting samples of a long prompt share one list.
@@ -158,13 +153,6 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
-        if self._prefix_cache:
-            self._prefix_cache.publish(sequence)
-        # Last page first: the end of a prefix is of no use once its start has been evicted.
-        for page in reversed(sequence.pages):
-            self._pool.release(page)
+        self._pages.close(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.pages = None, []
-
-    def _pages_for(self, sequence: Sequence) -> int:
-        return -(-sequence.length // self._capacity.page_size)
+        sequence.slot = None

@@ -1,6 +1,26 @@
+from collections import deque
 from dataclasses import dataclass, field
 
 from meshserve.serving.messages import TokenRequest, TokenScores
+
+
+@dataclass(slots=True)
+class PageRun:
+    """The pages that a sequence holds for one group of layers, indexed by their number in the sequence."""
+
+    first: int = 0
+    pages: deque[int] = field(default_factory=deque)
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
+
+    def __getitem__(self, number: int) -> int:
+        return self.pages[number - self.first]
+
+    def drop_first(self) -> int:
+        self.first += 1
+        return self.pages.popleft()
 
 
 @dataclass(eq=False, slots=True)
@@ -16,7 +36,8 @@ class Sequence:
     computed: int = 0
     # The row of the device's per-request tables, while running.
     slot: int | None = None
-    pages: list[int] = field(default_factory=list)
+    # One for each group of layers, while running.
+    runs: list[PageRun] = field(default_factory=list)
     # One for each full page of `token_ids`, made as they are needed.
     page_keys: list[bytes] = field(default_factory=list)
     published_pages: int = 0

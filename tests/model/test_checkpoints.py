@@ -94,7 +94,7 @@ def test_a_head_that_differs_from_the_embedding_is_used(folder, caplog):
     tensors = load_file(folder / "model.safetensors")
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"][::-1].copy()
     save_file(tensors, folder / "model.safetensors")
-    np.testing.assert_array_equal(load(folder).head.weight[...], tensors["lm_head.weight"].astype(np.float32))
+    np.testing.assert_array_equal(load(folder).head.linear.weight[...], tensors["lm_head.weight"].astype(np.float32))
     assert "lm_head.weight differs" in caplog.text
 
 

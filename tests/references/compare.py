@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from meshserve import SamplingParams
+from tests.pictures import picture
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def reference_cases(name):
@@ -18,8 +20,14 @@ def shortened(case, tokens):
     return case | {key: case[key][:tokens] for key in ("output", "logprobs", "top_ids", "top_logprobs")}
 
 
+def prompt_of(case):
+    if "pictures" not in case:
+        return {"prompt_token_ids": case["prompt"]}
+    return {"prompt": case["prompt_text"], "multi_modal_data": {"image": [picture(*size) for size in case["pictures"]]}}
+
+
 def run_cases(llm, cases, **params):
-    prompts = [{"prompt_token_ids": case["prompt"]} for case in cases]
+    prompts = list(map(prompt_of, cases))
     greedy = {"temperature": 0, "ignore_eos": True, "logprobs": 3}
     each = [SamplingParams(max_tokens=len(case["output"]), **greedy, **case["sampling"], **params) for case in cases]
     return llm.generate(prompts, each, use_tqdm=False)
@@ -29,6 +37,7 @@ def assert_matches(results, cases):
     """Float32: the same greedy tokens, and logprobs within 1e-3."""
     for result, case in zip(results, cases, strict=True):
         (output,) = result.outputs
+        assert result.prompt_token_ids == case["prompt"]
         assert output.token_ids == case["output"]
         assert largest_logprob_error(result, case) < 1e-3
         for entry, ids, logprobs in zip(output.logprobs, case["top_ids"], case["top_logprobs"], strict=True):

@@ -1,11 +1,12 @@
 """Writes transformers' float32 outputs for the test models, and two .bin files, so that tests need no torch.
 
-From the repository's root, in an environment with torch, transformers and ml_dtypes:
+From the repository's root, in an environment with torch, transformers, Pillow and ml_dtypes:
 
-    python -m tests.references.make
+    python -m tests.references.make [llama] [families] [vision]
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,8 +15,11 @@ import torch
 import transformers
 
 from tests.fp8_models import RUN_WHOLE, write_dequantized_model
-from tests.references.compare import SMOLLM2
-from tests.tiny_models import CONFIGS, VOCAB_SIZE, write_model
+from tests.pictures import picture
+from tests.references.compare import SMOLLM2, SMOLVLM
+from tests.references.phi3_vision import phi3_vision_inputs
+from tests.tiny_models import CONFIGS, FAMILIES, VOCAB_SIZE, write_model
+from tests.tiny_vision import VISION_FAMILIES, write_vision_model
 
 TOP = 3
 QUESTIONS = [
@@ -32,7 +36,10 @@ def reference_case(model, prompt, new_tokens, **sampling):
     model.generation_config.eos_token_id = None
     whole = model.generate(ids, options, attention_mask=torch.ones_like(ids))[0]
     assert len(whole) == len(prompt) + new_tokens
-    logprobs = model(whole[None]).logits[0, :-1].log_softmax(-1)
+    return _case(prompt, whole, model(whole[None]).logits[0, :-1].log_softmax(-1), sampling)
+
+
+def _case(prompt, whole, logprobs, sampling):
     chosen, top = logprobs.gather(1, whole[1:, None])[:, 0], logprobs[len(prompt) - 1 :].topk(TOP)
     return {
         "prompt": prompt,
@@ -45,12 +52,26 @@ def reference_case(model, prompt, new_tokens, **sampling):
     }
 
 
+@torch.no_grad()
+def image_case(model, prompt, inputs, new_tokens):
+    """`inputs` makes the model's arguments from token ids. Each token is a whole pass, so no cache is involved."""
+    whole = list(prompt)
+    for _ in range(new_tokens):
+        logprobs = model(**inputs(whole)).logits[0].log_softmax(-1)
+        whole.append(int(logprobs[-1].argmax()))
+    return _case(prompt, torch.tensor(whole), logprobs, {})
+
+
 def _rounded(values):
     return values.double().numpy().round(5).tolist()
 
 
-def _load(source):
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
+def _load(source, kind=transformers.AutoModelForCausalLM):
+    model, report = kind.from_pretrained(
+        source, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"], report
+    return model
 
 
 def _write(name, cases):
@@ -70,7 +91,7 @@ def _write_torch_files():
     torch.save(state | {"fp8": numbers.to(torch.float8_e4m3fn)}, Path(__file__).with_name("zipped.bin"))
 
 
-def main():
+def llama():
     rng = np.random.RandomState(0)
     prompts = [rng.randint(VOCAB_SIZE, size=length).tolist() for length in (1, 7, 16, 33, 100)]
     # Shares three pages with the one before.
@@ -100,5 +121,49 @@ def main():
     _write("smollm2", cases)
 
 
+def families():
+    rng = np.random.RandomState(1)
+    short, long = ([rng.randint(VOCAB_SIZE, size=length).tolist() for length in pair] for pair in ((5, 45), (70, 110)))
+    for name in FAMILIES:
+        with tempfile.TemporaryDirectory() as folder:
+            model = _load(write_model(name, folder))
+            # transformers chooses longrope's factors by each prompt's length.
+            sets = {"phi3": long, "phi3_short": short} if name == "phi3" else {name: [short[0], *long]}
+            for file, prompts in sets.items():
+                _write(file, [reference_case(model, prompt, 14) for prompt in prompts])
+
+
+def vision():
+    texts = {"Look: <image> What is it?": [(161, 184)], "<image><image>or <image>": [(90, 23), (30, 100), (1, 1)]}
+    for name in VISION_FAMILIES:
+        with tempfile.TemporaryDirectory() as folder:
+            write_vision_model(name, folder)
+            _write(name, [_image_case_of(folder, text, sizes, 6) for text, sizes in texts.items()])
+
+    # Half the usual size takes three tiles, and not nine.
+    messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe the picture."}]}]
+    text = transformers.AutoProcessor.from_pretrained(SMOLVLM).apply_chat_template(messages, add_generation_prompt=True)
+    _write("smolvlm", [_image_case_of(SMOLVLM, text, [(640, 300)], 10, size={"longest_edge": 1024})])
+
+
+def _image_case_of(source, text, sizes, new_tokens, **processing):
+    images = [picture(*size) for size in sizes]
+    if Path(source).is_dir() and json.loads(Path(source, "config.json").read_text())["model_type"] == "phi3_v":
+        text = text.replace("<image>", "<|image_{}|>").format(*range(1, 4))
+        model, prompt, inputs = phi3_vision_inputs(Path(source), text, images)
+    else:
+        model = _load(source, transformers.AutoModelForImageTextToText)
+        processor = transformers.AutoProcessor.from_pretrained(source, backend="pil")
+        given = processor(text=text, images=images, return_tensors="pt", **processing)
+        prompt, _ = given.pop("input_ids")[0].tolist(), given.pop("attention_mask")
+
+        def inputs(token_ids):
+            return {"input_ids": torch.tensor([token_ids]), **given}
+
+    return {"prompt_text": text, "pictures": sizes} | image_case(model, prompt, inputs, new_tokens)
+
+
 if __name__ == "__main__":
-    main()
+    for group in (llama, families, vision):
+        if group.__name__ in sys.argv or len(sys.argv) == 1:
+            group()

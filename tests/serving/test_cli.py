@@ -3,8 +3,8 @@ import json
 import pytest
 
 from meshserve import SamplingParams
+from meshserve.model.architecture import read_architecture
 from meshserve.model.checkpoints.folder import ModelFolder
-from meshserve.model.text.families import read_architecture
 from meshserve.serving.bench.work import Load, least_work
 from tests.servers import FEW_BUCKETS, run_meshserve
 from tests.tiny_models import CONFIGS, random_tensors

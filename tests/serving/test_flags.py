@@ -29,13 +29,18 @@ def test_a_typical_line_starts_with_one_notice(caplog):
     assert engine.override_generation_config == {"temperature": 0.5}
     assert (server.served_model_name, server.api_key) == (["one", "two"], ("k",))
     (notice,) = caplog.messages
-    assert notice.endswith(
-        "--trust-remote-code, --enable-auto-tool-choice, --optimization-level, --limit-mm-per-prompt"
-    )
+    assert notice.endswith("--trust-remote-code, --enable-auto-tool-choice, --optimization-level")
 
 
 def test_automatic_lengths_and_dotted_flags():
-    assert configs("a/b --max-model-len auto --limit_mm_per_prompt.image 0")[0] == EngineConfig(model="a/b")
+    assert configs("a/b --max-model-len auto --compilation_config.level 0")[0] == EngineConfig(model="a/b")
+    engine, _ = configs("a/b --hf-overrides.rope_scaling.rope_type yarn --hf-overrides.rope_scaling.factor=4")
+    assert engine.hf_overrides == {"rope_scaling": {"rope_type": "yarn", "factor": 4}}
+
+
+@pytest.mark.parametrize("spelling", [".image 2", " image=2,video=0", """ '{"image": {"count": 2}}'"""])
+def test_each_spelling_of_the_limit_on_images(spelling):
+    assert configs(f"a/b --limit-mm-per-prompt{spelling}")[0].max_images == 2
 
 
 def test_a_config_file_gives_defaults(tmp_path):

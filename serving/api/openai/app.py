@@ -13,13 +13,13 @@ from starlette.exceptions import HTTPException
 
 import meshserve
 from meshserve.serving.api.openai.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from meshserve.serving.api.openai.chat import Chat, render
+from meshserve.serving.api.openai.chat import Chat, has_parts_beyond_text, render
 from meshserve.serving.api.openai.completions import Completions
 from meshserve.serving.api.openai.errors import ApiError, blaming, json_response
 from meshserve.serving.api.openai.guard import Guard
 from meshserve.serving.api.openai.reply import Reply
 from meshserve.serving.api.service import READY, Service
-from meshserve.serving.inputs.requests import RequestBuilder
+from meshserve.serving.inputs.requests import RawPrompt, RequestBuilder
 from meshserve.serving.messages import EngineError
 
 
@@ -77,7 +77,9 @@ def make_app(service: Service) -> FastAPI:
 
     @app.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> Response:
-        return json_response(await asyncio.to_thread(_tokenize, body, builder_for(body), service))
+        threads = service.threads_for(images=has_parts_beyond_text(body.messages or []))
+        tokens = await asyncio.get_running_loop().run_in_executor(threads, _tokenize, body, builder_for(body), service)
+        return json_response(tokens)
 
     @app.post("/detokenize")
     async def detokenize(body: DetokenizeBody) -> Response:
@@ -107,11 +109,15 @@ def make_app(service: Service) -> FastAPI:
 def _tokenize(body: TokenizeBody, builder: RequestBuilder, service: Service) -> dict[str, Any]:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError("set exactly one of prompt and messages", "prompt")
-    text = (body.prompt or "") if body.messages is None else render(body, body.messages, builder, service.config)
+    raw = (
+        RawPrompt(body.prompt, None, [])
+        if body.messages is None
+        else render(body, body.messages, builder, service.config)
+    )
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     with blaming("prompt" if body.messages is None else "messages"):
         tokenizer = builder.require_tokenizer()
-        token_ids = tokenizer.encode(text, None, add_special_tokens=special)
+        token_ids = builder.tokenized(raw, None, add_special_tokens=special).token_ids
     pieces = list(map(tokenizer.backend.id_to_token, token_ids)) if body.return_token_strs else None
     return {
         "count": len(token_ids),

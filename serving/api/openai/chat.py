@@ -13,8 +13,8 @@ from meshserve.serving.api.openai.logprobs import LogprobWriter, as_prompt_logpr
 from meshserve.serving.api.openai.tools import tool_use
 from meshserve.serving.api.service import Service
 from meshserve.serving.frontend import Frontend
-from meshserve.serving.inputs.conversation import read_conversation
-from meshserve.serving.inputs.requests import RequestBuilder
+from meshserve.serving.inputs.conversation import read_conversation, text_of
+from meshserve.serving.inputs.requests import RawPrompt, RequestBuilder
 from meshserve.serving.outputs.generation import Generation
 from meshserve.serving.outputs.tool_calls import CallPiece, ToolCallParser
 from meshserve.serving.outputs.types import CompletionOutput, RequestOutput
@@ -35,6 +35,7 @@ class Chat(Exchange):
     def __init__(self, body: ChatBody, service: Service) -> None:
         super().__init__(body, service)
         self.body = body
+        self.has_images = has_parts_beyond_text(body.messages)
         self._samples: dict[int, _Sample] = {}
         tokenizer = service.ready().builder.tokenizer
         self._template = str(body.chat_template or (tokenizer and tokenizer.pretrained.chat_template))
@@ -55,13 +56,13 @@ class Chat(Exchange):
             own["skip_special_tokens"] = False
         spellings = {"max_tokens": limit, "logprobs": "top_logprobs", "prompt": "messages"}
         params = self._params(frontend, spellings, {"max_tokens": None}, **own)
-        text = render(body, body.messages, frontend.builder, self.service.config)
+        rendered = render(body, body.messages, frontend.builder, self.service.config)
         with blaming("messages"):
             special, keep_last = bool(body.add_special_tokens), self._keep_last(frontend, params)
-            prompt = frontend.builder.prompt(text, add_special_tokens=special, keep_last=keep_last)
+            prompt = frontend.builder.prompt(rendered, add_special_tokens=special, keep_last=keep_last)
         (last,) = read_conversation(body.messages[-1:])
         self._role = last["role"] if body.continue_final_message else self.service.config.response_role
-        self._echo = last["content"] if body.echo and last["role"] == self._role else ""
+        self._echo = text_of(last) if body.echo and last["role"] == self._role else ""
         return [self._generation(frontend, prompt, own["max_tokens"])]
 
     def whole(self, results: dict[int, RequestOutput]) -> Json:
@@ -116,7 +117,12 @@ class Chat(Exchange):
         )
 
 
-def render(body: ConversationFields, messages: list[Any], builder: RequestBuilder, config: ServerConfig) -> str:
+def has_parts_beyond_text(messages: list[dict[str, Any]]) -> bool:
+    parts = (part for message in messages if isinstance(message.get("content"), list) for part in message["content"])
+    return any(isinstance(part, dict) and part.keys() - {"type", "text"} for part in parts)
+
+
+def render(body: ConversationFields, messages: list[Any], builder: RequestBuilder, config: ServerConfig) -> RawPrompt:
     if body.chat_template and not config.trust_request_chat_template:
         raise ApiError("chat_template is taken only by a server with --trust-request-chat-template", "chat_template")
     if taken := _NOT_VARIABLES & (body.chat_template_kwargs or {}).keys():

@@ -38,7 +38,10 @@ class Reply(Response):
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = self._exchange
         started = exchange.service.call(
-            exchange.prepare, streaming=exchange.streaming, structured=bool(exchange.structures)
+            exchange.prepare,
+            streaming=exchange.streaming,
+            structured=bool(exchange.structures),
+            images=exchange.has_images,
         )
         try:
             async with started as call:

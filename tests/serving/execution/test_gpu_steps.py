@@ -1,32 +1,30 @@
-"""The real steps at Llama-3.1-8B's layer shapes, compiled for cards that are not here."""
+"""The real steps at published models' layer shapes, compiled for cards that are not here."""
 
-import json
 import math
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import pytest
 
-from meshserve.model.checkpoints.folder import StoredConfig
-from meshserve.model.layers.weight import Placement
-from meshserve.model.text import llama
-from meshserve.model.text.decoder import Decoder
 from meshserve.serving.execution.programs import compile_for
-from meshserve.serving.execution.steps import Steps
 from meshserve.serving.planning.needs import bytes_per_device
-from meshserve.serving.scheduling.scheduler import Capacity
-from meshserve.sharding.mesh import build_mesh
+from tests.gpu_models import planned
 from tests.gpu_targets import TARGETS, needs_cuda_compiler, run_in_subprocess
 
 pytestmark = [needs_cuda_compiler, pytest.mark.whole_steps]
 
 LAYERS = 2
-CAPACITY = Capacity(num_pages=9000, page_size=16, max_model_len=131072, max_sequences=256, max_step_tokens=2048)
-# Card, count and decode rows. XLA partitions one row differently from many.
-SETUPS = [("h100", 1, 200), ("h100", 8, 1), ("a100", 1, 1), ("l4", 1, 24)]
+# Model, card, count and decode rows. XLA partitions one row differently from many.
+SETUPS = [
+    *(("llama-3.1-8b", *setup) for setup in [("h100", 1, 200), ("h100", 8, 1), ("a100", 1, 1), ("l4", 1, 24)]),
+    ("gemma-2-27b", "a100", 4, 24),
+    ("llava-v1.6-34b", "a6000", 2, 24),
+    ("phi-3-vision", "a100", 4, 24),
+    ("qwen3-30b-a3b", "h100", 2, 24),
+]
 # Like the rows, chosen so that no activation has as many elements as a weight.
 PREFILL_TOKENS = 1800
 STEPS = "prefill", "decode"
@@ -34,15 +32,10 @@ STEPS = "prefill", "decode"
 FREE = {"parameter", "bitcast", "tuple", "get-tuple-element"}
 
 
-def compile_steps(target_name, devices, rows, dumps):
-    from meshserve.kernels_pallas.mosaic import MosaicAttention
-
-    target = TARGETS[target_name]
-    mesh = build_mesh(devices, target.devices(devices))
-    stored = json.loads((Path(__file__).parents[3] / "scripts" / "llama-3.1-8b" / "config.json").read_text())
-    config = llama.read_config(StoredConfig(stored | {"num_hidden_layers": LAYERS}))
-    model = Decoder(config, Placement(mesh, jnp.dtype("bfloat16")))
-    steps = Steps(model, MosaicAttention(target.card), CAPACITY, max_logprobs=20)
+def compile_steps(model_name, target_name, devices, rows, dumps):
+    target, plan = TARGETS[target_name], planned(model_name, target_name, devices, LAYERS)
+    steps = plan.steps(replace(plan.memory.capacity, num_pages=9000))
+    model, mesh = plan.memory.model, steps.mesh
 
     def elements(tree):
         return sorted(
@@ -50,7 +43,7 @@ def compile_steps(target_name, devices, rows, dumps):
         )
 
     facts = {
-        "weight_elements": elements(model),
+        "weight_elements": elements([model.embed_tokens, model.layers]),
         "pool_elements": elements(steps.state_shapes.model.caches),
         "cache_bytes": bytes_per_device(steps.state_shapes.model.caches),
     }
@@ -71,7 +64,7 @@ def compile_steps(target_name, devices, rows, dumps):
 def compiled(request):
     with tempfile.TemporaryDirectory() as dumps:
         env = {"XLA_FLAGS": f"--xla_dump_to={dumps}"}
-        return run_in_subprocess(compile_steps, *request.param, dumps, env=env) | {"devices": request.param[1]}
+        return run_in_subprocess(compile_steps, *request.param, dumps, env=env) | {"devices": request.param[2]}
 
 
 def launched(hlo):

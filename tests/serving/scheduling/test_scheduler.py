@@ -1,23 +1,39 @@
 """The scheduler against a pretend device whose pages remember exactly which prefix was written to them."""
 
+import dataclasses
 import zlib
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshserve import SamplingParams
-from meshserve.serving.messages import TokenRequest
-from meshserve.serving.scheduling.scheduler import Capacity, Scheduler
+from meshserve.serving.messages import PromptImage, TokenRequest
+from meshserve.serving.scheduling.capacity import Capacity
+from meshserve.serving.scheduling.scheduler import Scheduler
 
 PAGE, STOP = 4, 0
+IMAGE, SEPARATOR, TILE_FEATURES = 20, 21, 2
+# Its rows cross two tiles each, as LLaVA-NeXT's do.
+FEATURES = np.array([0, 1, 2, 4, ~0, 3, 5, ~0])
 
 
 def next_token(context):
     return zlib.crc32(bytes(context)) % 12
 
 
+def seen_by_the_model(request, token_ids):
+    """A feature stands in as a token of its own: its tile's one pixel, plus its place in the tile."""
+    tokens = list(token_ids)
+    for image in request.images:
+        for position, feature in zip(image.positions, image.features, strict=True):
+            tile, place = divmod(feature, TILE_FEATURES)
+            tokens[position] = SEPARATOR if feature < 0 else image.tiles[tile] + place
+    return tokens
+
+
 def run_alone(request):
-    tokens = list(request.prompt)
+    tokens = seen_by_the_model(request, request.prompt)
     while True:
         tokens.append(next_token(tokens))
         if tokens[-1] in request.stop_token_ids or len(tokens) == len(request.prompt) + request.max_tokens:
@@ -26,7 +42,14 @@ def run_alone(request):
 
 def make_request(number, prompt, max_tokens, *, stops=False, scored=False):
     params = SamplingParams(prompt_logprobs=0 if scored else None)
-    return TokenRequest(number, prompt, params, 0, max_tokens, frozenset([STOP] if stops else []))
+    token_ids, images = [], []
+    for item in prompt:
+        if isinstance(item, str):
+            tiles = [30 + 10 * "abc".index(item) + TILE_FEATURES * tile for tile in range(3)]
+            images.append(PromptImage(item.encode(), tiles, len(token_ids) + np.arange(len(FEATURES)), FEATURES))
+        token_ids += [IMAGE] * len(FEATURES) if isinstance(item, str) else [item]
+    stop_ids = frozenset([STOP] if stops else [])
+    return TokenRequest(number, token_ids, params, 0, max_tokens, stop_ids, images=tuple(images))
 
 
 class Simulation:
@@ -35,6 +58,7 @@ class Simulation:
     def __init__(self, capacity, prefix_caching=True):
         self.capacity, self.scheduler = capacity, Scheduler(capacity, prefix_caching=prefix_caching)
         self.cache, self.last_tokens, self.in_flight = {}, {}, []
+        self.features, self.tiles_encoded = {capacity.tile_slots * TILE_FEATURES: SEPARATOR}, 0
         self.outputs, self.scored, self.finished = {}, {}, set()
 
     def step(self):
@@ -47,32 +71,42 @@ class Simulation:
                 self.outputs.setdefault(number, []).append(token)
                 if self.scheduler.record(sequence, token):
                     self.finished.add(number)
-        held = {page for sequence in self.scheduler._running.values() for page in sequence.pages}
+        held = {page for sequence in self.scheduler._running.values() for run in sequence.runs for page in run.pages}
         assert len(held) == self.scheduler.load.pages_in_use
         return plan
 
     def _run(self, plan):
-        def entry(sequence, position):
-            return sequence.pages[position // PAGE], position % PAGE
+        def entry(run, position):
+            assert position // PAGE >= run.first
+            return run[position // PAGE], position % PAGE
+
+        self.tiles_encoded += len(plan.images.tiles)
+        for slot, pixel in plan.images.tiles.items():
+            self.features |= {slot * TILE_FEATURES + place: pixel + place for place in range(TILE_FEATURES)}
+        rows = {index: row for indices, rows in plan.images.features for index, row in zip(indices, rows, strict=True)}
+        fed = (self.features[rows[index]] if index in rows else None for index in range(plan.tokens))
 
         contexts, written = [], []
         for sequence, slot, start, end, _, scored in plan.chunks:
             assert all(start <= position < end for position in scored)
             self.scored.setdefault(sequence.request.id, []).extend(scored)
-            context = sequence.token_ids[:end]
+            context = seen_by_the_model(sequence.request, sequence.token_ids)[:end]
             if len(context) < end:
                 assert (start, end) == (len(context), len(context) + 1)
                 context.append(self.last_tokens[slot])
             contexts.append(context)
             for position in range(start, end):
-                self.cache[entry(sequence, position)] = context[: position + 1]
-                written.append(entry(sequence, position))
+                assert next(fed) == (context[position] if context[position] > IMAGE else None)
+                for group, run in enumerate(sequence.runs):
+                    self.cache[entry(run, position)] = group, context[: position + 1]
+                    written.append(entry(run, position))
         assert len(set(written)) == len(written)
 
         sampled = []
         for chunk, context in zip(plan.chunks, contexts, strict=True):
-            for position in range(chunk.end):
-                assert self.cache[entry(chunk.sequence, position)] == context[: position + 1]
+            for group, (run, window) in enumerate(zip(chunk.sequence.runs, self.capacity.windows, strict=True)):
+                for position in range(max(chunk.start - window + 1, 0) if window else 0, chunk.end):
+                    assert self.cache[entry(run, position)] == (group, context[: position + 1])
             if chunk.samples:
                 self.last_tokens[chunk.slot] = next_token(context)
                 sampled.append((chunk.sequence, self.last_tokens[chunk.slot]))
@@ -88,7 +122,9 @@ class Simulation:
 
 arrivals = st.tuples(
     # Two symbols in runs of two, so that prompts often share pages.
-    st.lists(st.sampled_from([[1, 1], [1, 2], [1]]), min_size=1, max_size=10).map(lambda runs: [*sum(runs, [])]),  # noqa: RUF017
+    st.lists(st.sampled_from([[1, 1], [1, 2], [1]] * 2 + [["a"], ["b"], ["c"]]), min_size=1, max_size=10).map(
+        lambda runs: [item for run in runs for item in run]
+    ),
     st.integers(1, 20),
     st.fixed_dictionaries({"stops": st.booleans(), "scored": st.booleans()}),
     # Steps to run before the next arrival, and how many arrivals back a request is aborted.
@@ -97,13 +133,24 @@ arrivals = st.tuples(
 )
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
-@given(st.lists(arrivals, max_size=14), st.integers(6, 16), st.integers(1, 6), st.integers(0, 12), st.booleans())
-def test_every_request_ends_as_it_would_alone_and_no_page_leaks(arriving, pages, slots, spare_tokens, prefix_caching):
-    simulation = Simulation(Capacity(pages, PAGE, pages * PAGE, slots, slots + spare_tokens), prefix_caching)
+@st.composite
+def capacities(draw):
+    windows = draw(st.sampled_from([(None,), (None,), (5,), (1,), (8, None), (None, 6, 6)]))
+    pages, slots = len(windows) * draw(st.integers(6, 16)), draw(st.integers(1, 6))
+    tokens, tiles = slots + draw(st.integers(0, 12)), draw(st.integers(1, 4))
+    capacity = Capacity(pages, PAGE, 0, slots, tokens, windows, TILE_FEATURES, tiles)
+    return dataclasses.replace(capacity, max_model_len=capacity.longest_sequence(100))
+
+
+@settings(max_examples=600, derandomize=True, deadline=None, database=None)
+@given(st.lists(arrivals, max_size=14), capacities(), st.booleans())
+def test_every_request_ends_as_it_would_alone_and_no_page_leaks(arriving, capacity, prefix_caching):
+    simulation = Simulation(capacity, prefix_caching)
     requests, aborted = [], set()
     for number, (prompt, max_tokens, options, steps, abort) in enumerate(arriving):
-        requests.append(make_request(number, prompt, min(max_tokens, pages * PAGE - len(prompt)), **options))
+        while (room := capacity.max_model_len - len(make_request(number, prompt, 1).prompt)) < 1:
+            prompt = prompt[:-1]
+        requests.append(make_request(number, prompt, min(max_tokens, room), **options))
         simulation.scheduler.add(requests[-1])
         for _ in range(steps):
             simulation.step()
@@ -151,3 +198,28 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
 
     prompts = [[1] * 13, [2] * 13, [3] * 5, [2] * 13, [1] * 13]
     assert [cached_tokens(number, prompt) for number, prompt in enumerate(prompts)] == [0, 0, 0, 12, 8]
+
+
+def test_a_sliding_group_holds_only_its_window():
+    simulation = Simulation(Capacity(64, PAGE, 100, 1, 8, windows=(None, 8)))
+    simulation.scheduler.add(make_request(0, [1] * 79, 5))
+    while not simulation.outputs:
+        simulation.step()
+    assert simulation.scheduler.load.pages_in_use == 80 // PAGE + 8 // PAGE
+
+
+def test_a_prefix_is_reused_though_its_early_sliding_pages_have_been_evicted():
+    simulation = Simulation(Capacity(6, PAGE, 100, 1, 4, windows=(8,)))
+    for number in range(2):
+        simulation.scheduler.add(make_request(number, [*range(1, 12)] * 6, 1))
+        (chunk,) = simulation.step().chunks
+        simulation.drain()
+    assert chunk.start == 64
+
+
+def test_a_tile_is_encoded_once_however_its_image_is_cut_or_repeated():
+    simulation = Simulation(Capacity(32, PAGE, 64, 2, 3, tile_features=TILE_FEATURES, max_step_tiles=3))
+    for number, prompt in enumerate([[1, "a", "b"], [2, "b", "a"]]):
+        simulation.scheduler.add(make_request(number, prompt, 1))
+    simulation.drain()
+    assert simulation.tiles_encoded == 2 * 3

@@ -1,0 +1,102 @@
+"""Which family a checkpoint belongs to, and the model that it calls for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from flax import nnx
+
+from meshserve.kernels_pallas.fp8.product import FP8
+from meshserve.model.checkpoints.checkpoint import Checkpoint
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.checkpoints.quantization import ROW_SCALED_FP8, Quantization, read_quantization
+from meshserve.model.layers.activations import activation
+from meshserve.model.layers.config import DecoderConfig
+from meshserve.model.layers.fp8_linear import Fp8Linear, Fp8Scheme
+from meshserve.model.layers.linear import Linear
+from meshserve.model.layers.weight import Part, Placement
+from meshserve.model.text.decoder import Decoder
+from meshserve.model.text.families import TEXT_FAMILIES
+from meshserve.model.vision.config import VisionConfig
+from meshserve.model.vision.encoder import ImageEncoder
+from meshserve.model.vision.families import VISION_FAMILIES, read_vision_config
+
+# Also the side of a block of scales, which then never straddles two devices.
+_FP8_EXPERT_ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config: DecoderConfig
+    # From a weight's path in the decoder to its name in a checkpoint of the text model.
+    stored_name: Callable[[str], str]
+    vision: VisionConfig | None = None
+    quantization: Quantization | None = None
+    # Whether the weights are stored in 16 bits, and quantized as they load.
+    quantizes: bool = False
+
+    def quantized(self) -> "Architecture":
+        return (
+            self if self.quantization else replace(self, quantization=read_quantization(ROW_SCALED_FP8), quantizes=True)
+        )
+
+    def stored_names(self, path: str, part: Part) -> list[str]:
+        """The names that a checkpoint may have for one part of a weight."""
+        *parents, module, leaf = path.split(".")
+        # Of two tied tensors, either may be the one that was saved.
+        tied = ["lm_head.weight"] if self.config.tied_head and path == "embed_tokens.weight" else []
+        own = ".".join([*parents, part.module or module, leaf])
+        names = [own] if _is_vision(path) else list(map(self.stored_name, (own, *tied)))
+        return [spelling for name in names for spelling in self.vision.stored_names(name)] if self.vision else names
+
+    def declare(self, place: Placement, checkpoint: Checkpoint | None = None) -> Decoder:
+        """The model's shapes. Which layers are FP8 follows the checkpoint's tensors, or else its config."""
+        vision = ImageEncoder(self.vision, self.config.hidden_size, place) if self.vision else None
+        config = self.config
+        if self.quantization and config.experts:
+            config = replace(config, experts=replace(config.experts, alignment=_FP8_EXPERT_ALIGNMENT))
+        model = Decoder(config, place, vision)
+        modules = dict(nnx.iter_modules(model)) if self.quantization else {}
+        for path, layer in modules.items():
+            if type(layer) is Linear:
+                weight_path = ".".join(map(str, (*path, "weight")))
+                scheme, *others = {self._scheme(weight_path, part, checkpoint) for part in layer.weight.parts}
+                if others:
+                    names = [self.stored_names(weight_path, part)[0] for part in layer.weight.parts]
+                    raise ValueError(
+                        f"{', '.join(names[:3])} run as one product, but are not quantized alike; "
+                        "use another release of this model"
+                    )
+                if scheme:
+                    setattr(modules[path[:-1]], str(path[-1]), Fp8Linear(layer, scheme))
+        return model
+
+    def _scheme(self, path: str, part: Part, checkpoint: Checkpoint | None) -> Fp8Scheme | None:
+        assert self.quantization
+        names = self.stored_names(path, part)
+        if checkpoint is None or self.quantizes:
+            # An image encoder is small, and loses more by rounding.
+            return None if _is_vision(path) else self.quantization.expected_for(names[0].removesuffix(".weight"))
+        name = checkpoint.find(*names)
+        is_fp8 = checkpoint.tensors[name].dtype == FP8
+        return self.quantization.scheme_for(name.removesuffix(".weight")) if is_fp8 else None
+
+
+def _is_vision(path: str) -> bool:
+    return path.startswith("vision.")
+
+
+def read_architecture(folder: ModelFolder, quantization: str | None = None) -> Architecture:
+    """`quantization` is the user's: fp8, or the checkpoint's own method."""
+    vision = read_vision_config(folder)
+    stored = vision.text if vision else folder.config
+    with folder.blaming_config():
+        if (model_type := stored.get("model_type")) not in TEXT_FAMILIES:
+            known = ", ".join(TEXT_FAMILIES if vision else [*TEXT_FAMILIES, *VISION_FAMILIES])
+            raise ValueError(f"model_type {model_type!r} is not supported; use a model of type {known}")
+        family, stored_quantization = TEXT_FAMILIES[model_type], folder.config.get("quantization_config")
+        found = read_quantization(stored_quantization) if stored_quantization else None
+        if quantization not in (None, "fp8", found and found.method):
+            raise ValueError(f"the model is not stored as {quantization}; leave quantization out, or set it to fp8")
+        architecture = Architecture(family.read_config(stored), family.stored_name, vision, found)
+        activation(architecture.config.activation)
+        return architecture.quantized() if quantization else architecture

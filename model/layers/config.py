@@ -1,0 +1,65 @@
+"""All the ways in which the families' decoders differ, as data."""
+
+from dataclasses import dataclass
+
+from meshserve.kernels_pallas.paged import ScoreRule
+from meshserve.model.layers.rope import Rope
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    count: int
+    per_token: int
+    mlp_size: int
+    # Whether the chosen experts' shares are scaled to add up to one.
+    renormalized: bool = True
+    # The layers that have an ordinary MLP instead.
+    dense_layers: frozenset[int] = frozenset()
+    # The grouped kernels need a device's slice of an expert to be a multiple of this wide.
+    alignment: int = 64
+
+    def __post_init__(self) -> None:
+        if self.per_token > self.count:
+            raise ValueError(f"each token cannot have {self.per_token} of {self.count} experts")
+
+    def idle_share(self, tokens: float) -> float:
+        """Of the experts, in a step of this many tokens routed at random."""
+        return (1 - self.per_token / self.count) ** tokens
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    # One for each layer.
+    score_rules: tuple[ScoreRule, ...]
+    rope: Rope
+    norm_eps: float
+    tied_head: bool
+    activation: str = "silu"
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    # Whether q, k and v are one tensor in the checkpoint, and gate and up another.
+    stored_fused: bool = False
+    # Whether each head's queries and keys are normalized.
+    qk_norm: bool = False
+    # Whether attention's and the MLP's outputs are normalized, as well as their inputs.
+    sandwich_norms: bool = False
+    # Added to the norms' weights.
+    norm_offset: float = 0
+    embedding_scale: float = 1
+    logit_cap: float | None = None
+    experts: ExpertsConfig | None = None
+    overflows_float16: bool = False
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.heads} attention heads cannot be shared among {self.kv_heads} KV heads")
+
+    def experts_of(self, layer: int) -> ExpertsConfig | None:
+        return None if self.experts is None or layer in self.experts.dense_layers else self.experts

@@ -1,0 +1,71 @@
+"""A mixture of experts. Every device holds a slice of each expert, so the work is even however tokens are routed."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from meshserve.kernels_pallas.grouped.product import GroupedProduct
+from meshserve.kernels_pallas.grouped.reference import XlaGroupedProduct
+from meshserve.model.layers.activations import activation
+from meshserve.model.layers.config import DecoderConfig, ExpertsConfig
+from meshserve.model.layers.linear import Linear
+from meshserve.model.layers.weight import Placement
+from meshserve.sharding.dims import split, unsplit
+from meshserve.sharding.mesh import MESH_AXIS, partition
+
+
+class Router(Linear):
+    """Never quantized: it is tiny, and a rounding would send a token to another expert."""
+
+
+class Experts(nnx.Module):
+    def __init__(self, config: DecoderConfig, experts: ExpertsConfig, place: Placement) -> None:
+        self.mesh, self.config, self.activate = place.mesh, experts, activation(config.activation)
+        self.product: GroupedProduct = XlaGroupedProduct()
+        hidden, inner = unsplit(config.hidden_size), split(place.mesh, "mlp", experts.mlp_size, experts.alignment)
+        names = [f"experts.{number}" for number in range(experts.count)]
+        self.gate = Router(hidden, unsplit(experts.count), place)
+        # These only hold the weights, one expert below another.
+        self.gate_up_proj = Linear(hidden, {f"{e}.{part}_proj": inner for e in names for part in ("gate", "up")}, place)
+        self.down_proj = Linear(inner, {f"{e}.down_proj": hidden for e in names}, place)
+
+    def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
+        shares, chosen = lax.top_k(jax.nn.softmax(self.gate(x, jnp.float32)), self.config.per_token)
+        if self.config.renormalized:
+            shares /= shares.sum(axis=1, keepdims=True)
+        in_specs = partition(), partition(), partition(), partition("mlp"), partition(None, "mlp")
+        mix = jax.shard_map(self._mix, mesh=self.mesh, in_specs=in_specs, out_specs=partition(), check_vma=False)
+        return mix(x, chosen, shares, *((layer.weight[...], layer.scale) for layer in self.projections))
+
+    @property
+    def projections(self) -> tuple[Linear, Linear]:
+        return self.gate_up_proj, self.down_proj
+
+    def _mix(
+        self,
+        x: Float[Array, "tokens hidden"],
+        chosen: Int[Array, "tokens per_token"],
+        shares: Float[Array, "tokens per_token"],
+        *weights_and_scales: tuple[Array, Array | None],
+    ) -> Float[Array, "tokens hidden"]:
+        count, per_token = self.config.count, self.config.per_token
+        by_expert = jax.tree.map(lambda rows: rows.reshape(count, -1, rows.shape[1]), weights_and_scales)
+        (gate_up, gate_up_scale), (down, down_scale) = by_expert
+        places, group_sizes = _sorted_places(chosen.reshape(-1), count)
+        tokens = jnp.zeros_like(places).at[places].set(jnp.arange(len(places)) // per_token, unique_indices=True)
+
+        gate, up = jnp.split(self.product(x[tokens], gate_up, gate_up_scale, group_sizes), 2, axis=1)
+        outputs = self.product(self.activate(gate) * up, down, down_scale, group_sizes)
+        mixed = (outputs[places].reshape(len(x), per_token, -1) * shares[..., None]).sum(axis=1)
+        return lax.psum(mixed.astype(x.dtype), MESH_AXIS["mlp"])
+
+
+def _sorted_places(experts: Int[Array, " choices"], count: int) -> tuple[Int[Array, " choices"], Int[Array, " count"]]:
+    """Where each choice goes when they are ordered by expert, and how many each has. Counting needs no sort."""
+    # A NaN's choice may be out of range, and the kernels trust these sums.
+    taken = jax.nn.one_hot(jnp.clip(experts, 0, count - 1), count, dtype=jnp.int32)
+    so_far = jnp.cumsum(taken, axis=0)
+    sizes = so_far[-1]
+    return (taken * (jnp.cumsum(sizes) - sizes + so_far - 1)).sum(axis=1), sizes

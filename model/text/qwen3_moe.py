@@ -1,0 +1,24 @@
+"""Qwen3-MoE: Qwen3, with many small experts in most layers or all."""
+
+from dataclasses import replace
+
+from meshserve.model.checkpoints.folder import StoredConfig
+from meshserve.model.layers.config import DecoderConfig, ExpertsConfig
+from meshserve.model.text import qwen3
+
+stored_name = qwen3.stored_name
+
+
+def read_config(stored: StoredConfig) -> DecoderConfig:
+    # Here a window, if there is one, is on every layer.
+    config = qwen3.read_config(StoredConfig({"head_dim": None} | stored | {"max_window_layers": 0}))
+    step = stored.size("decoder_sparse_step", default=1)
+    skipped = (number for number in range(len(config.score_rules)) if (number + 1) % step)
+    experts = ExpertsConfig(
+        count=stored.size("num_experts", default=stored.get("num_local_experts")),
+        per_token=stored.size("num_experts_per_tok", default=8),
+        mlp_size=stored.size("moe_intermediate_size"),
+        renormalized=stored.get("norm_topk_prob", False),
+        dense_layers=frozenset([*skipped, *(stored.get("mlp_only_layers") or ())]),
+    )
+    return replace(config, experts=experts)

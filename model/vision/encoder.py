@@ -1,0 +1,38 @@
+"""From tiles of pixels to features that the decoder takes in place of token embeddings."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Shaped
+
+from meshserve.model.layers.linear import Linear
+from meshserve.model.layers.mlp import PlainMLP
+from meshserve.model.layers.weight import Part, Placement
+from meshserve.model.vision.config import VisionConfig
+from meshserve.model.vision.tower import Tower
+from meshserve.sharding.dims import unsplit
+
+
+class ImageEncoder(nnx.Module):
+    def __init__(self, config: VisionConfig, hidden_size: int, place: Placement) -> None:
+        self.config, self.dtype, self.tower = config, place.dtype, Tower(config.tower, place)
+        joined, bias = config.tower.hidden_size * config.merge**2, config.projector_bias
+        self.projector = (
+            PlainMLP((joined, hidden_size, hidden_size), config.projector_activation, place, bias=bias)
+            if config.projector_activation
+            else Linear(unsplit(joined), unsplit(hidden_size), place, bias=bias)
+        )
+        separator = unsplit(joined if config.projects_separators else hidden_size)
+        for number, axes in enumerate(config.separator_axes):
+            setattr(self, f"separator_{number}", place.weight(Part((*[unsplit(1)] * axes, separator))))
+
+    def __call__(self, tiles: Shaped[Array, "tiles size size 3"]) -> Float[Array, "tiles features hidden"]:
+        tiling, merge = self.config.tiling, self.config.merge
+        patches = self.tower(((tiles.astype(jnp.float32) - tiling.mean) / tiling.deviation).astype(self.dtype))
+        squares = patches.reshape(len(tiles), tiling.side, merge, tiling.side, merge, -1).swapaxes(2, 3)
+        features = self.projector(squares.reshape(len(tiles) * tiling.tile_features, -1))
+        return features.reshape(len(tiles), tiling.tile_features, -1)
+
+    def separators(self) -> Float[Array, "separators hidden"]:
+        numbers = range(len(self.config.separator_axes))
+        learned = jnp.stack([getattr(self, f"separator_{number}")[...].ravel() for number in numbers])
+        return self.projector(learned) if self.config.projects_separators else learned

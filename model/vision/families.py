@@ -1,0 +1,15 @@
+"""The vision families, by the `model_type` of config.json."""
+
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.vision import idefics3, llava, llava_next, phi3_vision
+from meshserve.model.vision.config import VisionConfig
+
+VISION_FAMILIES = {"idefics3": idefics3, "llava": llava, "llava_next": llava_next, "phi3_v": phi3_vision}
+
+
+def read_vision_config(folder: ModelFolder) -> VisionConfig | None:
+    """None for a model of any other type."""
+    if not (family := VISION_FAMILIES.get(str(folder.config.get("model_type")))):
+        return None
+    with folder.blaming_config():
+        return family.read_config(folder.config, folder.processor_config)

@@ -1,0 +1,72 @@
+"""How an image becomes square tiles for the encoder, and which of their features stands at each of its tokens.
+
+One array says both how many tokens there are and what fills them, so the two cannot disagree.
+"""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from meshserve.model.checkpoints.folder import StoredConfig
+
+CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+EVEN_COLOURS = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
+
+
+class TiledImage(NamedTuple):
+    # Each [size, size, 3], from 0 to 255.
+    tiles: list[np.ndarray]
+    # For each image token, an index into the tiles' features laid end to end, or ~n for the separator n.
+    features: np.ndarray
+    # What the marker in the prompt becomes, with a marker for each image token. None for those tokens alone.
+    text: str | None = None
+
+
+class Tiling(ABC):
+    # What stands for an image in a prompt. With a {}, the images are numbered from 1.
+    marker: ClassVar[str] = "<image>"
+    # A token that ends a reply, though the model's config may not say so.
+    end_of_turn: ClassVar[str | None] = None
+    pixel_type: ClassVar[type] = np.uint8
+    most_tiles = 1
+
+    def __init__(
+        self, processor: StoredConfig, token_id: int, size: int, side: int, colours: tuple[tuple[float, ...], ...]
+    ) -> None:
+        """A tile has `size` pixels on a side, and gives `side` features on a side."""
+        self.token_id, self.size, self.side, self.tile_features = token_id, size, side, side**2
+        self.resample = Image.Resampling(processor.get("resample", Image.Resampling.BICUBIC))
+        mean, deviation = processor.get("image_mean") or colours[0], processor.get("image_std") or colours[1]
+        if not processor.get("do_normalize", True):
+            mean, deviation = 0, 1
+        unit = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+        # In the tiles' own units.
+        self.mean, self.deviation = (np.full(3, values, np.float32) / unit for values in (mean, deviation))
+
+    @abstractmethod
+    def cut(self, image: Image.Image) -> TiledImage:
+        """The image is upright and RGB."""
+
+    def _squares(self, image: Image.Image) -> list[np.ndarray]:
+        """Row by row."""
+        corners = [(x, y) for y in range(0, image.height, self.size) for x in range(0, image.width, self.size)]
+        return [np.asarray(image.crop((x, y, x + self.size, y + self.size))) for x, y in corners]
+
+    def _grid(self, first_tile: int, rows: int, columns: int) -> np.ndarray:
+        """The features of these tiles, arranged as they lie in the image."""
+        features = np.arange(rows * columns * self.tile_features) + first_tile * self.tile_features
+        return features.reshape(rows, columns, self.side, self.side).swapaxes(1, 2).reshape(rows * self.side, -1)
+
+
+def lines(grid: np.ndarray, separator: int) -> np.ndarray:
+    """Row by row, each ended by that separator."""
+    return np.pad(grid, ((0, 0), (0, 1)), constant_values=~separator).ravel()
+
+
+def centred(image: Image.Image, size: tuple[int, int], colour: tuple[int, ...]) -> Image.Image:
+    """Padded to this size. An odd pixel goes at the right or the bottom."""
+    canvas = Image.new("RGB", size, colour)
+    canvas.paste(image, ((size[0] - image.width) // 2, (size[1] - image.height) // 2))
+    return canvas

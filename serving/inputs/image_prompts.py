@@ -1,0 +1,100 @@
+"""Puts images into a prompt: each marker becomes as many tokens as its image has features."""
+
+import hashlib
+import os
+import re
+import threading
+from typing import Any
+
+import numpy as np
+
+from meshserve.model.vision.tiling import TiledImage, Tiling
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.inputs.conversation import ImageUrl
+from meshserve.serving.inputs.image_urls import ImageFetcher
+from meshserve.serving.inputs.images import read_image
+from meshserve.serving.inputs.tokenizer import Tokenizer
+from meshserve.serving.messages import EngineInfo, PromptImage
+
+# A photo takes hundreds of megabytes while it is decoded, and more at once than there are cores would gain nothing.
+_DECODING = threading.Semaphore(min(os.cpu_count() or 1, 16))
+
+
+class ImagePrompts:
+    def __init__(self, tiling: Tiling, tokenizer: Tokenizer | None, config: EngineConfig, info: EngineInfo) -> None:
+        self.tiling, self._tokenizer, self._config, self._longest = tiling, tokenizer, config, info.max_model_len
+        self.numbered = "{}" in tiling.marker
+        self._marker_pattern = re.compile(re.escape(tiling.marker).replace(r"\{\}", r"(\d{1,9})"))
+        # The tokenizer's id comes first: llava-v1.6-34b's config names another.
+        known = tokenizer.backend.token_to_id(tiling.marker) if tokenizer else None
+        self._marker_id = tiling.token_id if known is None else known
+        # Features replace its embedding, so any id in the vocabulary would do.
+        self._image_token_id = min(self._marker_id, info.vocab_size - 1)
+
+    def require_no_marker(self, text: str) -> None:
+        self._require_counts(len(self._marker_pattern.findall(text)), 0)
+
+    def encode_numbered(self, text: str, sources: list[Any]) -> tuple[list[int], list[Any]]:
+        """The tokens, with one for each marker, and the images in the markers' order."""
+        assert self._tokenizer
+        first, *rest = self._marker_pattern.split(text)
+        numbers = [int(number) for number in rest[::2]]
+        self._require_counts(len(set(numbers)), len(sources))
+        if max(numbers) != len(sources) or min(numbers) != 1:
+            raise ValueError(f"the prompt's images must be numbered from {self.tiling.marker.format(1)}, without gaps")
+        # As the model was trained: every piece of text starts with a BOS of its own.
+        token_ids = self._tokenizer.encode(first, self._longest, add_special_tokens=True)
+        for piece in rest[1::2]:
+            token_ids += [self._marker_id, *self._tokenizer.encode(piece, self._longest, add_special_tokens=True)]
+        return token_ids, [sources[number - 1] for number in numbers]
+
+    def expand(self, token_ids: list[int], sources: list[Any]) -> tuple[list[int], tuple[PromptImage, ...]]:
+        if len(sources) > (most := self._config.max_images):
+            raise ValueError(f"the prompt has {len(sources):,} images, but limit_mm_per_prompt allows {most:,}")
+        markers = [position for position, token_id in enumerate(token_ids) if token_id == self._marker_id]
+        self._require_counts(len(markers), len(sources))
+        fetcher, images = ImageFetcher(self._config.allowed_media_domains), []
+        expanded = token_ids[: markers[0]]
+        for number, (source, marker, end) in enumerate(zip(sources, markers, [*markers[1:], None], strict=True)):
+            if len(expanded) > self._longest:
+                raise ValueError(
+                    f"the prompt passes max_model_len of {self._longest:,} tokens before image {number + 1}"
+                )
+            try:
+                tiled = self._tiled(fetcher.fetch(source.url) if isinstance(source, ImageUrl) else source)
+            except ValueError as error:
+                raise ValueError(f"image {number + 1}: {error}") from None
+            own_ids = self._token_ids(tiled)
+            positions = np.flatnonzero(own_ids == self._marker_id)
+            own_ids[positions] = self._image_token_id
+            images.append(PromptImage(_digest(tiled), tiled.tiles, len(expanded) + positions, tiled.features))
+            expanded += [*own_ids.tolist(), *token_ids[marker + 1 : end]]
+        return expanded, tuple(images)
+
+    def _tiled(self, source: Any) -> TiledImage:
+        with _DECODING:
+            return self.tiling.cut(read_image(source))
+
+    def _token_ids(self, tiled: TiledImage) -> np.ndarray:
+        if tiled.text is None:
+            return np.full(len(tiled.features), self._marker_id)
+        if self._tokenizer is None:
+            raise ValueError("this model's images need a tokenizer, and none is loaded")
+        token_ids = np.array(self._tokenizer.encode(tiled.text, None, add_special_tokens=False))
+        if np.count_nonzero(token_ids == self._marker_id) != len(tiled.features):
+            raise ValueError(f"the tokenizer has no token for {self.tiling.marker}; use the model's own")
+        return token_ids
+
+    def _require_counts(self, markers: int, images: int) -> None:
+        if markers != images:
+            raise ValueError(
+                f"the prompt has {markers:,} placeholder(s) for {images:,} image(s); "
+                f"mark each image's place with {self.tiling.marker.format('N')}"
+            )
+
+
+def _digest(tiled: TiledImage) -> bytes:
+    digest = hashlib.sha256(len(tiled.tiles).to_bytes(4) + tiled.features.tobytes())
+    for tile in tiled.tiles:
+        digest.update(tile.data)
+    return digest.digest()

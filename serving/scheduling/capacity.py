@@ -1,0 +1,45 @@
+import bisect
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The pages hold a sequence of `max_model_len`, and a step at least one token of every sequence."""
+
+    num_pages: int
+    page_size: int
+    max_model_len: int
+    max_sequences: int
+    max_step_tokens: int
+    # For each group of layers, how many tokens a query sees. None for all.
+    windows: tuple[int | None, ...] = (None,)
+    # The features that a tile of an image gives, and the most tiles that a step draws on. Zero for a text model.
+    tile_features: int = 0
+    max_step_tiles: int = 0
+
+    def pages_for(self, length: int, *, decoding: bool = False) -> int:
+        """The most that a sequence holds on its way to this length, or only while it decodes there."""
+        step_tokens = 1 if decoding else self.max_step_tokens
+        whole = -(-length // self.page_size)
+        # The tokens that a step sees need not start at a page's edge.
+        return sum(
+            min(whole, -(-(window + step_tokens - 2) // self.page_size) + 1) if window else whole
+            for window in self.windows
+        )
+
+    def longest_sequence(self, limit: int) -> int:
+        return bisect.bisect_right(range(limit + 1), self.num_pages, key=self.pages_for) - 1
+
+    def first_page_seen(self, group: int, position: int) -> int:
+        window = self.windows[group]
+        return max(position - window + 1, 0) // self.page_size if window else 0
+
+    @property
+    def cache_tokens(self) -> int:
+        """With every layer keeping every token."""
+        return self.num_pages // len(self.windows) * self.page_size
+
+    @property
+    def tile_slots(self) -> int:
+        """Enough that a tile which one step leaves half used is still there for the next."""
+        return 2 * self.max_step_tiles

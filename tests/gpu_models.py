@@ -1,0 +1,57 @@
+"""The published models in `scripts/`, declared and planned on cards that are not here."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+
+from meshserve.model.architecture import read_architecture
+from meshserve.model.layers.experts import Experts
+from meshserve.model.layers.fp8_linear import Fp8Linear
+from meshserve.model.layers.weight import Placement
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.execution.steps import Steps
+from meshserve.serving.planning.devices import CARDS
+from meshserve.serving.planning.plan import MemoryPlan
+from meshserve.sharding.mesh import build_mesh
+from tests.gpu_targets import TARGETS
+from tests.servers import ROOT
+
+_CARDS = {"h100": "h100-80gb", "a100": "a100-80gb", "a6000": "rtx-a6000", "l4": "l4"}
+
+
+class Planned(NamedTuple):
+    memory: MemoryPlan
+    attention: Any
+
+    def steps(self, capacity):
+        return Steps(self.memory.model, self.attention, capacity, max_logprobs=20)
+
+    def parts(self):
+        from meshserve.serving.planning import needs
+
+        return needs._prefill_bytes(self.memory.model, 2048) >> 20, needs._encoder_bytes(
+            self.memory.model, self.memory.capacity
+        ) >> 20
+
+
+def planned(model_name, target_name, devices, layers):
+    """With only its first `layers`, and every kernel that the card would use."""
+    from meshserve.kernels_pallas.fp8.choice import fp8_product_for
+    from meshserve.kernels_pallas.grouped.choice import grouped_product_for
+    from meshserve.kernels_pallas.mosaic import MosaicAttention
+
+    target, config = TARGETS[target_name], EngineConfig(model=ROOT / "scripts" / model_name)
+    architecture = read_architecture(config.open_folder())
+    text, vision = architecture.config, architecture.vision
+    if vision and layers:
+        vision = replace(vision, tower=replace(vision.tower, layers=layers))
+    architecture = replace(architecture, config=replace(text, score_rules=text.score_rules[:layers]), vision=vision)
+    model = architecture.declare(Placement(build_mesh(devices, target.devices(devices)), jnp.dtype("bfloat16")))
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, Fp8Linear):
+            module.product = fp8_product_for(target.card)
+        elif isinstance(module, Experts):
+            module.product = grouped_product_for(target.card)
+    return Planned(MemoryPlan(architecture, model, config, CARDS[_CARDS[target_name]]), MosaicAttention(target.card))
