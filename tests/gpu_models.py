@@ -28,13 +28,6 @@ class Planned(NamedTuple):
     def steps(self, capacity):
         return Steps(self.memory.model, self.attention, capacity, max_logprobs=20)
 
-    def parts(self):
-        from meshserve.serving.planning import needs
-
-        return needs._prefill_bytes(self.memory.model, 2048) >> 20, needs._encoder_bytes(
-            self.memory.model, self.memory.capacity
-        ) >> 20
-
 
 def planned(model_name, target_name, devices, layers):
     """With only its first `layers`, and every kernel that the card would use."""

@@ -50,14 +50,15 @@ def feature_table(model: Decoder, capacity: Capacity) -> Any:
 
 
 def _prefill_bytes(model: Decoder, tokens: int) -> int:
-    config, mesh = model.config, model.place.mesh
-    widths = [
-        experts.per_token * (3 * split(mesh, "mlp", experts.mlp_size, experts.alignment).width + 2 * config.hidden_size)
-        if experts
-        else 3 * split(mesh, "mlp", config.mlp_size).width
-        for experts in {config.experts_of(number) for number in range(len(config.score_rules))}
-    ]
-    return tokens * (max(widths) + 5 * config.hidden_size) * model.place.dtype.itemsize
+    config, mesh, hidden = model.config, model.place.mesh, model.config.hidden_size
+    widths = []
+    for experts in {config.experts_of(number) for number in range(len(config.score_rules))}:
+        inner = (
+            split(mesh, "mlp", experts.mlp_size, experts.alignment) if experts else split(mesh, "mlp", config.mlp_size)
+        )
+        copies = experts.per_token if experts else 1
+        widths += [3 * copies * inner.width + 4 * hidden, 2 * copies * hidden]
+    return tokens * max(widths) * model.place.dtype.itemsize
 
 
 def _encoder_bytes(model: Decoder, capacity: Capacity) -> int:

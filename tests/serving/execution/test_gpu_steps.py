@@ -34,7 +34,7 @@ FREE = {"parameter", "bitcast", "tuple", "get-tuple-element"}
 
 def compile_steps(model_name, target_name, devices, rows, dumps):
     target, plan = TARGETS[target_name], planned(model_name, target_name, devices, LAYERS)
-    steps = plan.steps(replace(plan.memory.capacity, num_pages=9000))
+    steps = plan.steps(replace(plan.memory.capacity, num_pages=9000, max_step_tokens=PREFILL_TOKENS + 100))
     model, mesh = plan.memory.model, steps.mesh
 
     def elements(tree):

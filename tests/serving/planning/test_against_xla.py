@@ -45,11 +45,11 @@ def compile_planned(model_name, card, devices, layers):
         - logits
         + bytes_per_device(plan.model.vision)
     )
+    kept_bytes -= bytes_per_device(plan.model.head) * plan.model.config.tied_head
     encoding = encode.memory_analysis().temp_size_in_bytes if encode else 0
     sampling = logits + max(program.memory_analysis().temp_size_in_bytes for program in (sample, score))
     return {
         "xla": kept_bytes + max(memories[0].temp_size_in_bytes, sampling, encoding),
-        "parts": [memories[0].temp_size_in_bytes >> 20, sampling >> 20, encoding >> 20, on_cards.parts()],
         "weights": plan.weight_bytes,
         "cache": capacity.num_pages * plan.page_bytes,
         "working": plan.working_bytes,
