@@ -1,6 +1,6 @@
 """Which family a checkpoint belongs to, and the model that it calls for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from flax import nnx
@@ -19,6 +19,7 @@ from meshserve.model.text.families import TEXT_FAMILIES
 from meshserve.model.vision.config import VisionConfig
 from meshserve.model.vision.encoder import ImageEncoder
 from meshserve.model.vision.families import VISION_FAMILIES, read_vision_config
+from meshserve.sharding.layout import stage_layers
 
 # Also the side of a block of scales, which then never straddles two devices.
 _FP8_EXPERT_ALIGNMENT = 128
@@ -48,13 +49,23 @@ class Architecture:
         names = [own] if _is_vision(path) else list(map(self.stored_name, (own, *tied)))
         return [spelling for name in names for spelling in self.vision.stored_names(name)] if self.vision else names
 
-    def declare(self, place: Placement, checkpoint: Checkpoint | None = None) -> Decoder:
+    def declare_stages(
+        self, places: Sequence[Placement], layer_counts: Sequence[int] = (), checkpoint: Checkpoint | None = None
+    ) -> list[Decoder]:
+        spans = stage_layers(len(self.config.score_rules), len(places), layer_counts)
+        return [self.declare(place, checkpoint, span) for place, span in zip(places, spans, strict=True)]
+
+    def declare(self, place: Placement, checkpoint: Checkpoint | None = None, span: range | None = None) -> Decoder:
         """The model's shapes. Which layers are FP8 follows the checkpoint's tensors, or else its config."""
-        vision = ImageEncoder(self.vision, self.config.hidden_size, place) if self.vision else None
+        vision = (
+            ImageEncoder(self.vision, self.config.hidden_size, place)
+            if self.vision and not (span and span.start)
+            else None
+        )
         config = self.config
         if self.quantization and config.experts:
             config = replace(config, experts=replace(config.experts, alignment=_FP8_EXPERT_ALIGNMENT))
-        model = Decoder(config, place, vision)
+        model = Decoder(config, place, vision, span)
         modules = dict(nnx.iter_modules(model)) if self.quantization else {}
         for path, layer in modules.items():
             if type(layer) is Linear:

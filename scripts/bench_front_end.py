@@ -7,44 +7,54 @@ token at a set pace, and `meshserve bench serve` reads them. It needs Linux.
 """
 
 import argparse
-import functools
+import contextlib
 import multiprocessing
 import os
+import queue
 import random
 import socket
+import sys
 import time
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from meshserve import Client
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving.api.config import ServerConfig
-from meshserve.serving.api.engine_process import EngineProcess
 from meshserve.serving.api.server import serve
 from meshserve.serving.bench.load import ServingLoad
 from meshserve.serving.bench.online import benchmark
+from meshserve.serving.cluster import worker, workers
+from meshserve.serving.cluster.messages import Assignment
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.messages import EngineInfo, EngineLoad, StepReport, Submit, TokenUpdate
 
 STREAMS, OUTPUT_LEN, SECONDS = 256, 256, 8
 
 
-def paced_engine(rate: int, config: EngineConfig, folder: ModelFolder, connection: Connection) -> None:
-    vocab_size = folder.config.size("vocab_size")
-    connection.send(EngineInfo(vocab_size, 4096, "none", "none", 1, "none", 1, 16))
-    left: dict[int, int] = {}
-    next_step = time.monotonic()
-    while True:
-        while connection.poll(max(next_step - time.monotonic(), 0)):
-            if isinstance(command := connection.recv(), Submit):
-                left |= {request.id: request.max_tokens for request in command.requests}
-        next_step = max(next_step + STREAMS / rate, time.monotonic())
-        updates = [
-            TokenUpdate(number, random.randrange(300, vocab_size), "length" if count == 1 else None, None, 0, None)
-            for number, count in left.items()
-        ]
-        left = {number: count - 1 for number, count in left.items() if count > 1}
-        connection.send(StepReport(updates, EngineLoad(), {}))
+class PacedEngine(worker.Worker):
+    def run(self, rank: int, assignment: Assignment, config: EngineConfig, folder: ModelFolder) -> None:
+        vocab_size, rate = folder.config.size("vocab_size"), int(sys.argv[2])
+        self.progress.enter(None)
+        self.send(EngineInfo(vocab_size, 4096, "none", "none", 1, "none", 1, 16))
+        left: dict[int, int] = {}
+        next_step = time.monotonic()
+        while True:
+            with contextlib.suppress(queue.Empty):
+                while True:
+                    if isinstance(command := self.inbox.get(timeout=max(next_step - time.monotonic(), 0)), Submit):
+                        left |= {request.id: request.max_tokens for request in command.requests}
+            next_step = max(next_step + STREAMS / rate, time.monotonic())
+            updates = [
+                TokenUpdate(number, random.randrange(300, vocab_size), "length" if count == 1 else None, None, 0, None)
+                for number, count in left.items()
+            ]
+            left = {number: count - 1 for number, count in left.items() if count > 1}
+            self.send(StepReport(updates, EngineLoad(), {}))
+
+
+def serve_paced(model: str, ports: ServerConfig, rate: int) -> None:
+    workers.COMMAND = [sys.executable, __file__, "--as-engine", str(rate)]
+    serve(EngineConfig(model=model), ports)
 
 
 def cpu_seconds(pid: int | None) -> float:
@@ -59,8 +69,7 @@ def free_port() -> int:
 
 def measure(model: str, rate: int) -> None:
     ports = ServerConfig(port=free_port(), grpc_port=free_port())
-    engine = functools.partial(EngineProcess, run=functools.partial(paced_engine, rate))
-    server = multiprocessing.get_context("spawn").Process(target=serve, args=(EngineConfig(model=model), ports, engine))
+    server = multiprocessing.get_context("spawn").Process(target=serve_paced, args=(model, ports, rate))
     server.start()
     try:
         with Client(f"127.0.0.1:{ports.grpc_port}") as client:
@@ -81,7 +90,9 @@ def measure(model: str, rate: int) -> None:
         server.join()
 
 
-if __name__ == "__main__":
+if "--as-engine" in sys.argv:
+    worker.main(PacedEngine)
+elif __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--rates", type=int, nargs="+", default=[16_000, 64_000], help="tokens a second to offer")

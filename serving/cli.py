@@ -1,13 +1,14 @@
 """The `meshserve` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
 import signal
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import meshserve
 from meshserve.serving import checks
@@ -22,6 +23,7 @@ from meshserve.serving.sampling_params import SamplingParams
 
 # Prompts, tokens in, tokens out.
 _BENCH_LOADS = {"throughput": (32, 128, 64), "latency": (1, 32, 64)}
+_DOCTOR_SECONDS = 40
 _MODEL_HELP = "a hub name, or a folder with config.json and weights"
 
 
@@ -34,7 +36,15 @@ def main() -> None:
         # An orderly exit would wait for a compile in progress, and there is nothing to save.
         os._exit(128 + (signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGPIPE))
     except (ValueError, OSError, EngineError) as error:
-        sys.exit(f"meshserve: error: {error}")
+        print(f"meshserve: error: {error}", file=sys.stderr)
+        _exit(1)
+
+
+def _exit(status: int) -> NoReturn:
+    """An orderly exit would wait for threads that may be stuck, and let libraries write after the last line."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
@@ -67,10 +77,33 @@ def _serve(arguments: argparse.Namespace) -> None:
         arguments.command.error("name the model, before any flag that takes several values, or with --model")
     configs = EngineConfig(**fields_of(EngineConfig, arguments)), ServerConfig(**fields_of(ServerConfig, arguments))
 
-    from meshserve.serving.api.server import serve
+    # Until there is a handler for it, its default would end the process.
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    if configs[0].node_rank:
+        from meshserve.serving.cluster.follower import follow
 
-    serve(*configs)
-    os._exit(0)
+        follow(configs[0], configs[0].open_folder())
+    else:
+        from meshserve.serving.api.server import serve
+
+        serve(*configs)
+    _exit(0)
+
+
+def _doctor(arguments: argparse.Namespace) -> None:
+    from meshserve.serving.cluster.follower import follow
+    from meshserve.serving.doctor.report import print_report
+
+    given = fields_of(EngineConfig, arguments)
+    if not any(name.endswith("_parallel_size") for name in given):
+        given["tensor_parallel_size"] = given.get("nnodes", 1)
+    given.update(model=arguments.model or "none", startup_timeout=given.get("startup_timeout", _DOCTOR_SECONDS))
+    config = EngineConfig(**given)
+    folder = config.open_folder() if arguments.model else None
+    if config.node_rank:
+        follow(config, folder)
+    elif not print_report(config, folder):
+        _exit(1)
 
 
 def _bench_serve(arguments: argparse.Namespace) -> None:
@@ -172,6 +205,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_engine_arguments(plan)
     plan.add_argument("--device", type=str.lower, choices=list(CARDS), help="default: this machine's")
     plan.add_argument("--json", action="store_true", help="print the plan as JSON")
+
+    doctor = command(
+        "doctor", _doctor, "Describe this set-up and test it: devices, kernels, links and a model's storage."
+    )
+    _add_engine_arguments(doctor, nargs="?")
     return parser
 
 

@@ -11,6 +11,7 @@ from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.readers import DEFAULT_TIMEOUT
 from meshserve.serving import checks
 from meshserve.serving.options import check_options, option
+from meshserve.sharding.layout import Layout
 
 logger = logging.getLogger(__name__)
 
@@ -19,10 +20,14 @@ IGNORED_ARGUMENTS = (
     "compilation_config",
     "disable_custom_all_reduce",
     "disable_log_stats",
+    "disable_mm_preprocessor_cache",
+    "disable_sliding_window",
     "enable_chunked_prefill",
     "enable_expert_parallel",
     "enforce_eager",
     "max_seq_len_to_capture",
+    "mm_encoder_tp_mode",
+    "mm_processor_cache_gb",
     "swap_space",
     "tokenizer_mode",
     "trust_remote_code",
@@ -30,15 +35,16 @@ IGNORED_ARGUMENTS = (
 # vLLM's arguments for features that are missing here, each with the values that do not ask for its feature.
 UNSUPPORTED_ARGUMENTS = {
     "cpu_offload_gb": (0,),
-    "data_parallel_size": (1,),
-    "distributed_executor_backend": ("mp", "uni"),
     "enable_lora": (False,),
     "kv_cache_dtype": ("auto",),
-    "pipeline_parallel_size": (1,),
     "speculative_config": (),
     "allowed_local_media_path": ("",),
 }
 _MOST_IMAGES = 100
+_IMAGE_SETTINGS = (
+    *("size", "max_image_size", "do_image_splitting", "num_crops", "do_pad", "resample"),
+    *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
+)
 _DTYPES = {name: name for name in ("auto", "float32", "bfloat16", "float16")} | {"float": "float32", "half": "float16"}
 
 
@@ -66,6 +72,20 @@ class EngineConfig:
         choices=("fp8", "fbgemm_fp8", "compressed-tensors"),
     )
     tensor_parallel_size: int = option(1, "devices to split the model over; any count works", least=1)
+    pipeline_parallel_size: int = option(1, "stages to cut the layers into, each on devices of its own", least=1)
+    pipeline_layers: tuple[int, ...] = option((), "the layers in each stage (default: as even as can be)")
+    data_parallel_size: int = option(1, "replicas of the model, behind one front end", least=1)
+    nnodes: int = option(1, "hosts that the devices are on, in equal shares", least=1)
+    node_rank: int = option(0, "this host's number; 0 serves", least=0)
+    master_addr: str = option("127.0.0.1", "the address of host 0, as the others reach it")
+    master_port: int = option(29501, "its port for them", least=1)
+    distributed_executor_backend: str = option(
+        "mp", "ray starts the hosts' processes on a running Ray cluster", choices=("mp", "uni", "ray")
+    )
+    startup_timeout: float | None = option(
+        None, "seconds to wait for a host, or for any progress in starting (default: 600, or twice load_timeout)"
+    )
+    step_timeout: float | None = option(None, "seconds that a step may take (default: 60 on a GPU, 600 on a CPU)")
     max_model_len: int | None = option(None, "most tokens in a prompt and its output (default: the model's)", least=2)
     max_num_seqs: int | None = option(None, "most sequences in a step (default: 256 on a GPU, 64 on a CPU)", least=1)
     max_num_batched_tokens: int | None = option(
@@ -102,10 +122,32 @@ class EngineConfig:
             raise ValueError("model must be a hub name or the path of a folder")
         checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
         checks.number("load_timeout", self.load_timeout, 0, math.inf, above_low=True)
+        for name in ("startup_timeout", "step_timeout"):
+            if getattr(self, name) is not None:
+                checks.number(name, getattr(self, name), 0, math.inf, above_low=True)
+        counts = checks.items("pipeline_layers", self.pipeline_layers)
+        self.pipeline_layers = tuple(checks.integer("each of pipeline_layers", count, 1) for count in counts)
+        checks.integer("node_rank", self.node_rank, 0, self.layout.hosts - 1)
+        checks.integer("master_port", self.master_port, 1, 65535)
+        for name in self.mm_processor_kwargs or ():
+            checks.one_of("a key of mm_processor_kwargs", name, _IMAGE_SETTINGS)
         checks.integer("the limit on images in limit_mm_per_prompt", self.max_images, 0)
         self.allowed_media_domains = tuple(checks.items("allowed_media_domains", self.allowed_media_domains))
         if not all(isinstance(host, str) for host in self.allowed_media_domains):
             raise ValueError("allowed_media_domains must be a list of host names")
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size, self.nnodes)
+
+    @property
+    def uses_ray(self) -> bool:
+        return self.distributed_executor_backend == "ray"
+
+    @property
+    def startup_seconds(self) -> float:
+        """By default it leaves a stalled read to be named by the reader, which knows the file."""
+        return self.startup_timeout or max(600, 2 * self.load_timeout)
 
     @property
     def max_images(self) -> int:
@@ -114,8 +156,11 @@ class EngineConfig:
 
     def open_folder(self, *, config_only: bool = False) -> ModelFolder:
         folder = ModelFolder(self.model, self.revision, self.download_dir, self.load_timeout, config_only=config_only)
-        if changes := (self.hf_overrides or {}) | ({"rope_scaling": self.rope_scaling} if self.rope_scaling else {}):
-            folder.config.override(changes)
+        if self.hf_overrides:
+            folder.config.override(self.hf_overrides)
+        if self.rope_scaling:
+            change = {"rope_scaling": self.rope_scaling}
+            folder.config.override({"text_config": change} if "text_config" in folder.config else change)
         if self.mm_processor_kwargs:
             folder.processor_config.override(self.mm_processor_kwargs)
         return folder

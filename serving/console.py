@@ -9,7 +9,7 @@ from typing import Any
 
 _SECONDS_A_LINE = 5
 # Slower than this, with a wait still ahead that is worth acting on.
-_SLOW_BYTES_PER_SECOND, _LONG_WAIT_SECONDS = 200e6, 30
+SLOW_BYTES_PER_SECOND, _LONG_WAIT_SECONDS = 200e6, 30
 
 
 def show_logs() -> None:
@@ -56,7 +56,7 @@ def transfer_meter(description: str, total: int) -> Iterator[Callable[[int], Non
         elapsed = time.monotonic() - started
         if not warned and done and elapsed > _SECONDS_A_LINE:
             rate, left = done / elapsed, elapsed * (total - done) / done
-            if warned := rate < _SLOW_BYTES_PER_SECOND and left > _LONG_WAIT_SECONDS:
+            if warned := rate < SLOW_BYTES_PER_SECOND and left > _LONG_WAIT_SECONDS:
                 logging.getLogger(__name__).warning(
                     "%s is slow: at %.3g MB/s, the remaining %s will take about %s. "
                     "If the files are on network storage, a copy on a local disk will load faster.",

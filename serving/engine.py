@@ -1,24 +1,22 @@
 """The engine: token ids in, token ids out, with the next step always planned while this one runs."""
 
-import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 
-from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.constraints.compiler import Compiled, GrammarCompiler
 from meshserve.serving.constraints.deadline import make_masks
 from meshserve.serving.constraints.masks import TokenMask
 from meshserve.serving.execution.results import PendingStep
-from meshserve.serving.execution.startup import start_runner
+from meshserve.serving.execution.runner import Runner
 from meshserve.serving.messages import (
     Abort,
     Command,
-    EngineError,
+    EngineInfo,
     StepReport,
     Submit,
     TokenRequest,
@@ -27,34 +25,26 @@ from meshserve.serving.messages import (
 )
 from meshserve.serving.scheduling.scheduler import Scheduler
 
-logger = logging.getLogger(__name__)
-
 
 class Engine:
-    def __init__(self, config: EngineConfig, folder: ModelFolder) -> None:
-        self.runner, self.info = start_runner(config, folder)
-        self._scheduler = Scheduler(self.runner.capacity, prefix_caching=config.enable_prefix_caching)
-        self._in_flight: PendingStep | None = None
+    def __init__(self, runner: Runner, info: EngineInfo, config: EngineConfig) -> None:
+        self._runner, self._info = runner, info
+        self._scheduler = Scheduler(runner.capacity, prefix_caching=config.enable_prefix_caching)
+        # Oldest first.
+        self._in_flight: deque[PendingStep] = deque()
         # Both by request id.
         self._masks: dict[int, TokenMask] = {}
         self._failures: dict[int, str] = {}
 
-    def run(self, commands: SimpleQueue[Any], report: Callable[[StepReport | EngineError], None]) -> None:
-        """Serves until it is shut down or fails, and then frees the devices. `commands` brings `Command`s."""
+    def run(self, commands: SimpleQueue[Any], report: Callable[[StepReport], object]) -> None:
+        """Serves until it is shut down. `commands` brings `Command`s."""
         self._compiler = GrammarCompiler(commands.put)
-        try:
-            while self._take_commands(commands):
-                report(self._step())
-        except Exception as error:
-            logger.exception("The engine failed.")
-            report(EngineError(f"the engine failed: {type(error).__name__}: {error}"))
-        finally:
-            self._in_flight = None
-            self.runner.close()
+        while self._take_commands(commands):
+            report(self._step())
 
     def _take_commands(self, commands: SimpleQueue[Command | Compiled]) -> bool:
         """Applies those that have arrived, waiting for one if there is nothing else to do. False means shut down."""
-        idle = not self._scheduler and self._in_flight is None
+        idle = not (self._scheduler or self._in_flight)
         while idle or not commands.empty():
             match commands.get():
                 case Submit(requests):
@@ -87,7 +77,7 @@ class Engine:
 
     def _add(self, request: TokenRequest, matcher: Any = None) -> None:
         if request.constraints:
-            self._masks[request.id] = TokenMask(request.constraints, matcher, self.info.vocab_size)
+            self._masks[request.id] = TokenMask(request.constraints, matcher, self._info.vocab_size)
         self._scheduler.add(request)
 
     def _remove(self, request_id: int) -> None:
@@ -96,16 +86,16 @@ class Engine:
         self._masks.pop(request_id, None)
 
     def _step(self) -> StepReport:
-        plan, previous = self._scheduler.plan(), self._in_flight
-        self._in_flight, updates = None, []
+        plan, stages, updates = self._scheduler.plan(), self._runner.capacity.stages, []
         if plan.chunks:
-            finished = self.runner.forward(plan)
+            self._runner.forward(plan)
             masked = [c.sequence.request.id for c in plan.chunks if c.samples and c.sequence.request.id in self._masks]
-            if masked and previous:
+            if masked and self._in_flight and stages == 1:
                 # A mask depends on the token before. The model is running meanwhile, so the devices do not wait.
-                updates, previous = self._collect(previous), None
-            self._in_flight = self.runner.read_out(plan, finished, self._allowed_tokens(masked))
-        updates += self._collect(previous) if previous else []
+                updates = self._collect()
+            self._in_flight.append(self._runner.read_out(plan, self._allowed_tokens(masked)))
+        if len(self._in_flight) >= (max(stages, 2) if plan.chunks else 1):
+            updates += self._collect()
         failures, self._failures = self._failures, {}
         return StepReport(updates, self._scheduler.load, failures)
 
@@ -119,15 +109,14 @@ class Engine:
                 allowed[request_id] = outcome
         return allowed
 
-    def _collect(self, step: PendingStep) -> list[TokenUpdate]:
-        step.finished.block_until_ready()
-        for rows in step.prompt_rows:
-            for sequence, _, scores in rows.read():
-                assert scores is not None
-                sequence.prompt_scores.append(scores)
+    def _collect(self) -> list[TokenUpdate]:
+        scored, sampled = self._in_flight.popleft().read()
+        for sequence, _, scores in scored:
+            assert scores is not None
+            sequence.prompt_scores.append(scores)
 
         updates = []
-        for sequence, token_id, scores in step.sampled_rows.read() if step.sampled_rows else ():
+        for sequence, token_id, scores in sampled:
             request = sequence.request
             if request.id not in self._scheduler:
                 # It was aborted, or stopped in the step before, after this one had been planned.

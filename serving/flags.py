@@ -21,12 +21,14 @@ _SHORT_FLAGS = {
     "quantization": "-q",
     "pipeline_parallel_size": "-pp",
     "data_parallel_size": "-dp",
+    "nnodes": "-n",
+    "node_rank": "-r",
     "compilation_config": "-cc",
     "optimization_level": "-O",
 }
 # vLLM's flags that tune what is not here, or ask for what is always so.
 _IGNORED_SWITCHES = (
-    *("disable_sliding_window", "enable_log_deltas"),
+    *("disable_sliding_window", "enable_log_deltas", "headless", "disable_mm_preprocessor_cache"),
     *("async_scheduling", "disable_cascade_attn", "disable_custom_all_reduce", "disable_fastapi_docs"),
     *("disable_frontend_multiprocessing", "disable_hybrid_kv_cache_manager", "disable_log_requests"),
     *("disable_log_stats", "disable_uvicorn_access_log", "enable_auto_tool_choice", "enable_chunked_prefill"),
@@ -35,7 +37,7 @@ _IGNORED_SWITCHES = (
     *("trust_remote_code", "use_tqdm_on_load", "use_v2_block_manager"),
 )
 _IGNORED_VALUES = (
-    *("max_long_partial_prefills", "max_num_partial_prefills"),
+    *("max_long_partial_prefills", "max_num_partial_prefills", "mm_encoder_tp_mode"),
     *("api_server_count", "chat_template_content_format", "code_revision", "compilation_config", "config_format"),
     *("cudagraph_capture_sizes", "device", "disable_access_log_for_endpoints", "guided_decoding_backend"),
     *("ignore_patterns", "linear_backend", "long_prefill_token_threshold"),

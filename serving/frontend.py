@@ -4,7 +4,16 @@ import logging
 from collections.abc import Callable, Iterable
 
 from meshserve.serving.inputs.requests import Prompt, RequestBuilder, Settings
-from meshserve.serving.messages import Abort, Command, EngineError, EngineLoad, StepReport, Submit, TokenUpdate
+from meshserve.serving.messages import (
+    Abort,
+    Command,
+    EngineError,
+    EngineLoad,
+    RequestsLost,
+    StepReport,
+    Submit,
+    TokenUpdate,
+)
 from meshserve.serving.outputs.generation import Generation
 from meshserve.serving.sampling_params import SamplingParams
 
@@ -48,11 +57,15 @@ class Frontend:
         if live := [request_id for request_id in ids if self._routes.pop(request_id, None)]:
             self._send(Abort(live))
 
-    def receive(self, report: StepReport | EngineError) -> None:
+    def receive(self, report: StepReport | RequestsLost | EngineError) -> None:
         if isinstance(report, EngineError):
             self._error = self._error or report
             for waiting in set(self._routes.copy().values()):
                 waiting.fail(self._error)
+            return
+        if isinstance(report, RequestsLost):
+            for request_id in report.request_ids:
+                self._fail(request_id, EngineError(report.reason))
             return
         self.load = report.load
         stopped_by_text = []
@@ -64,9 +77,12 @@ class Frontend:
         if stopped_by_text:
             self._send(Abort(stopped_by_text))
         for request_id, reason in report.failures.items():
-            if generation := self._routes.get(request_id):
-                self.cancel([generation])
-                generation.fail(ValueError(reason))
+            self._fail(request_id, ValueError(reason))
+
+    def _fail(self, request_id: int, error: Exception) -> None:
+        if generation := self._routes.get(request_id):
+            self.cancel([generation])
+            generation.fail(error)
 
     def _deliver(self, generation: Generation, update: TokenUpdate) -> bool:
         """Returns whether the sample has finished. A fault in making one request's output ends only that request."""

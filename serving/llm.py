@@ -2,27 +2,22 @@
 
 import contextlib
 import itertools
-import logging
 import os
-import threading
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any, Self
 
 from meshserve.serving import checks
+from meshserve.serving.cluster.launch import launch
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.console import progress_bar, show_logs
-from meshserve.serving.engine import Engine
 from meshserve.serving.frontend import Frontend
-from meshserve.serving.inputs.requests import Prompt, RequestBuilder
-from meshserve.serving.inputs.tokenizer import Tokenizer
-from meshserve.serving.messages import Command, EngineError, Shutdown
+from meshserve.serving.inputs.requests import Prompt
+from meshserve.serving.messages import EngineError
 from meshserve.serving.outputs.generation import Generation
 from meshserve.serving.outputs.types import RequestOutput
 from meshserve.serving.sampling_params import SamplingParams
-
-logger = logging.getLogger(__name__)
 
 PromptType = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -30,28 +25,18 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A model loaded on this process's devices. docs/python.md lists the arguments.
+    """A model, loaded and ready. docs/python.md lists the arguments.
 
-    The engine has a thread of its own. An interrupt reaches only the caller's, so it cannot leave a step half done.
+    The engine has a thread of its own, or processes. So an interrupt cannot leave a step half done.
     """
 
     def __init__(self, model: str | os.PathLike[str], **engine_arguments: Any) -> None:
         show_logs()
         config = EngineConfig.from_arguments({"model": model, **engine_arguments})
-        folder = config.open_folder()
-        tokenizer = Tokenizer.open(config, folder)
-        self._engine = Engine(config, folder)
-        self._builder = RequestBuilder(config, folder, tokenizer, self._engine.info)
-        self._request_numbers = itertools.count()
-
-        commands: SimpleQueue[Command] = SimpleQueue()
-        self._frontend = Frontend(self._builder, commands.put)
-        thread = threading.Thread(
-            target=self._engine.run, args=(commands, self._frontend.receive), name="meshserve-engine", daemon=True
-        )
-        thread.start()
+        self._engine, self._frontend = launch(config, config.open_folder())
+        self._builder, self._request_numbers = self._frontend.builder, itertools.count()
         # Also runs when the LLM is collected or the interpreter exits.
-        self._shut_down = weakref.finalize(self, _shut_down, thread, commands, self._frontend)
+        self._shut_down = weakref.finalize(self, _shut_down, self._engine.close, self._frontend)
 
     def generate(
         self, prompts: PromptType | Sequence[PromptType], sampling_params: Params = None, *, use_tqdm: bool = True
@@ -159,16 +144,9 @@ class LLM:
             self._frontend.cancel(generations)
 
 
-def _shut_down(thread: threading.Thread, commands: SimpleQueue[Command], frontend: Frontend) -> None:
+def _shut_down(close_engine: Callable[[], None], frontend: Frontend) -> None:
     frontend.receive(EngineError("this LLM has been closed"))
-    commands.put(Shutdown())
-    # The garbage collector can run on the engine's own thread.
-    if thread is threading.current_thread():
-        return
-    thread.join(1)
-    if thread.is_alive():
-        logger.info("Waiting for the step or compile in progress to end.")
-        thread.join()
+    close_engine()
 
 
 def _prompts(prompts: Any) -> list[Any]:

@@ -107,6 +107,13 @@ class StepReport(NamedTuple):
     failures: dict[int, str]
 
 
+class RequestsLost(NamedTuple):
+    """With a replica that has failed, while others go on."""
+
+    request_ids: list[int]
+    reason: str
+
+
 @dataclass(frozen=True)
 class EngineInfo:
     """What the engine settled on at start-up."""

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from meshserve.sharding.layout import Layout
+
 TENSOR = "tensor"
 
 MESH_AXIS: dict[str | None, str | None] = {
@@ -27,6 +29,21 @@ def build_mesh(tensor_parallel_size: int, devices: Sequence[jax.Device] | None =
             f"but JAX sees only {len(devices)} {devices[0].platform} device(s)"
         )
     return Mesh(np.array(devices[:tensor_parallel_size]), (TENSOR,))
+
+
+def stage_meshes(layout: Layout) -> list[Mesh]:
+    """Of the replica that this process belongs to."""
+    if layout.stages == 1 and layout.rank_devices == layout.tensor:
+        return [build_mesh(layout.tensor)]
+    if (found := jax.local_device_count()) < layout.rank_devices:
+        raise ValueError(
+            f"tensor_parallel_size and pipeline_parallel_size take {layout.rank_devices} device(s) of this host, "
+            f"but JAX sees only {found} {jax.default_backend()} device(s)"
+        )
+    devices = [
+        device for index in range(jax.process_count()) for device in jax.local_devices(index)[: layout.rank_devices]
+    ]
+    return [build_mesh(layout.tensor, devices[stage * layout.tensor :]) for stage in range(layout.stages)]
 
 
 def imagined_mesh(tensor_parallel_size: int) -> Mesh:

@@ -1,7 +1,6 @@
 import functools
 import os
 import shutil
-import socket
 from pathlib import Path
 
 import pytest
@@ -36,8 +35,9 @@ def folder(tiny_model, tmp_path):
 
 @pytest.fixture
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    from tests.hosts import unused_port
+
+    return unused_port()
 
 
 @pytest.fixture(scope="session")

@@ -47,4 +47,4 @@ def planned(model_name, target_name, devices, layers):
             module.product = fp8_product_for(target.card)
         elif isinstance(module, Experts):
             module.product = grouped_product_for(target.card)
-    return Planned(MemoryPlan(architecture, model, config, CARDS[_CARDS[target_name]]), MosaicAttention(target.card))
+    return Planned(MemoryPlan(architecture, [model], config, CARDS[_CARDS[target_name]]), MosaicAttention(target.card))

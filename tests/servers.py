@@ -25,8 +25,8 @@ def run_meshserve(*arguments, prelude="pass", **options):
 class Server:
     """Listens on a free loopback port. Entering waits until it is bound, which is before the model has loaded."""
 
-    def __init__(self, model, *flags, env=None):
-        command = [*MESHSERVE, "serve", str(model), "--port", "0", "--grpc-port", "0", *FEW_BUCKETS, *map(str, flags)]
+    def __init__(self, model, *flags, env=None, program=MESHSERVE):
+        command = [*program, "serve", str(model), "--port", "0", "--grpc-port", "0", *FEW_BUCKETS, *map(str, flags)]
         self.process = subprocess.Popen(
             command, cwd=ROOT, stderr=subprocess.PIPE, text=True, env=os.environ | (env or {})
         )
@@ -44,7 +44,7 @@ class Server:
 
     @property
     def engine_pid(self):
-        return int(re.search(r"engine process (\d+)", self.log)[1])
+        return int(wait_for(lambda: re.search(r"engine process (\d+)", self.log))[1])
 
     def wait_for_exit(self):
         """The log closes only when the engine's process has gone too."""

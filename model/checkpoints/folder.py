@@ -50,8 +50,11 @@ class StoredConfig(dict[str, Any]):
         return StoredConfig(defaults | nested)
 
     def override(self, changes: Mapping[str, Any]) -> None:
+        """An object is merged into the stored one, unless it is a rope of a named type, which stands alone."""
         for key, value in changes.items():
             if isinstance(value, Mapping) and isinstance(self.get(key), dict):
+                if key == "rope_scaling" and value.keys() & {"type", "rope_type"}:
+                    self[key] = {}
                 self[key] = self.section(key)
                 self[key].override(value)
             else:

@@ -33,7 +33,7 @@ class Readers:
         # Oldest first.
         self._running: dict[Future[Any], Path] = {}
         self._lock, self._closed = threading.Lock(), False
-        self._bytes_read, self._last_progress = 0, time.monotonic()
+        self.bytes_read, self._last_progress = 0, time.monotonic()
         self._show: Callable[[int], None] | None = None
         for _ in range(_THREADS):
             threading.Thread(target=self._work, name="meshserve-reader", daemon=True).start()
@@ -55,7 +55,7 @@ class Readers:
     def wait(self, future: Future[Result]) -> Result:
         while True:
             if self._show:
-                self._show(self._bytes_read)
+                self._show(self.bytes_read)
             if futures.wait([future], _TICK_SECONDS).done:
                 return future.result()
             stuck = list(self._running.values())
@@ -70,7 +70,7 @@ class Readers:
     @contextlib.contextmanager
     def showing(self, description: str, total: int) -> Iterator[None]:
         with self._meter(description, total) if self._meter else contextlib.nullcontext(lambda done: None) as show:
-            self._bytes_read, self._show = 0, show
+            self.bytes_read, self._show = 0, show
             try:
                 yield
                 show(total)
@@ -93,7 +93,7 @@ class Readers:
         if self._closed:
             raise CancelledError
         with self._lock:
-            self._bytes_read += count
+            self.bytes_read += count
             self._last_progress = time.monotonic()
 
     def _work(self) -> None:

@@ -16,11 +16,13 @@ from flax import nnx
 from meshserve.kernels_pallas.fp8.product import FP8
 from meshserve.model.architecture import Architecture
 from meshserve.model.checkpoints.checkpoint import Checkpoint
+from meshserve.model.checkpoints.manifest import checksum
 from meshserve.model.checkpoints.readers import Readers
-from meshserve.model.checkpoints.tensors import Box, Piece, StoredTensor, whole
+from meshserve.model.checkpoints.tensors import Box, Piece, StoredTensor, shape_of, whole
 from meshserve.model.checkpoints.transfer import Target, read_whole, start_copy
 from meshserve.model.layers.fp8_linear import Fp8Linear
 from meshserve.model.layers.weight import Part, Weight
+from meshserve.model.text.decoder import Decoder
 from meshserve.sharding.dims import Dim
 
 logger = logging.getLogger(__name__)
@@ -71,7 +73,21 @@ def untie_if_different(architecture: Architecture, checkpoint: Checkpoint, reade
     return replace(architecture, config=replace(architecture.config, tied_head=False))
 
 
-def find_sources(model: nnx.Module, architecture: Architecture, checkpoint: Checkpoint) -> list[Source]:
+def sample_digest(checkpoint: Checkpoint, readers: Readers) -> str:
+    """Of one row from each of a few layers. It tells apart two models with one config, in whatever format."""
+    names = sorted(
+        name for name in checkpoint.tensors if re.search(r"layers\.\d+\.self_attn\.(v|qkv)_proj\.weight$", name)
+    )
+    rows = []
+    for tensor in (checkpoint.tensors[name] for name in names[:: max(len(names) // 4, 1)]):
+        box = (range(1), *whole(tensor.shape[1:]))
+        rows.append(Target(box, np.empty(shape_of(box), np.float32)))
+        for copy in start_copy(tensor, rows[-1:], readers):
+            readers.wait(copy)
+    return checksum(b"".join(row.array.tobytes() for row in rows))
+
+
+def find_sources(model: Decoder, architecture: Architecture, checkpoint: Checkpoint) -> list[Source]:
     sources = []
     for module_path, module in nnx.iter_modules(model):
         for attribute, weight in vars(module).items():
@@ -84,7 +100,8 @@ def find_sources(model: nnx.Module, architecture: Architecture, checkpoint: Chec
                     assert isinstance(module, Fp8Linear)
                     sources.append(_scale_source(checkpoint, source, module))
     used = {part.name for source in sources for part in source.parts}
-    if unused := [name for name in checkpoint.tensors if name not in used and not _is_spare(name, architecture)]:
+    unused = [name for name in checkpoint.tensors if name not in used and not _is_spare(name, architecture)]
+    if unused and model.is_first and model.is_last:
         logger.warning(
             "%s has %d tensors that config.json does not call for, such as %r. They are left out.",
             checkpoint.listing, len(unused), unused[0],

@@ -16,21 +16,18 @@ _MOST_GROUPS = 8
 class PageGroups(NamedTuple):
     # By group, how many tokens it must keep. None for all.
     windows: tuple[int | None, ...]
-    # By layer, its group and its pool.
-    places: tuple[tuple[int, int], ...]
+    # By layer, its group.
+    groups: tuple[int, ...]
 
     @classmethod
     def of(cls, layer_windows: Sequence[int | None]) -> "PageGroups":
         size = math.gcd(*collections.Counter(layer_windows).values())
         if len(layer_windows) > size * _MOST_GROUPS:
             return cls.of([None] * len(layer_windows))
-        groups: dict[tuple[int | None, int], int] = {}
-        places = []
-        for number, window in enumerate(layer_windows):
-            turn, pool = divmod(layer_windows[:number].count(window), size)
-            places.append((groups.setdefault((window, turn), len(groups)), pool))
-        return cls(tuple(window for window, _ in groups), tuple(places))
+        keys = [(window, layer_windows[:number].count(window) // size) for number, window in enumerate(layer_windows)]
+        distinct = list(dict.fromkeys(keys))
+        return cls(tuple(window for window, _ in distinct), tuple(map(distinct.index, keys)))
 
-    @property
-    def pools(self) -> int:
-        return len(self.places) // len(self.windows)
+    def pools(self, layers: range) -> list[int]:
+        """The pool of each of these layers, which are on the same devices."""
+        return [self.groups[layers.start : number].count(self.groups[number]) for number in layers]

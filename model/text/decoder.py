@@ -44,17 +44,29 @@ class DecoderLayer(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    def __init__(self, config: DecoderConfig, place: Placement, vision: ImageEncoder | None = None) -> None:
-        self.config, self.place, self.vision = config, place, vision
+    """The whole model, or the stage of a pipeline that has the layers in `span`. What it lacks is None."""
+
+    def __init__(
+        self, config: DecoderConfig, place: Placement, vision: ImageEncoder | None = None, span: range | None = None
+    ) -> None:
+        every_layer = range(len(config.score_rules))
+        self.config, self.place, self.vision, self.span = config, place, vision, span or every_layer
+        self.is_first, self.is_last = every_layer[0] in self.span, every_layer[-1] in self.span
         self.heads, self.kv_heads = split_heads(place.mesh, config.heads, config.kv_heads)
         self.page_groups = PageGroups.of([rule.window for rule in config.score_rules])
         hidden, vocab = split(place.mesh, "hidden", config.hidden_size), split(place.mesh, "vocab", config.vocab_size)
-        self.embed_tokens = Embedding(hidden, vocab, place)
-        self.layers = nnx.List(DecoderLayer(config, number, place) for number in range(len(config.score_rules)))
-        self.norm = _norm(config, place)
-        self.lm_head = None if config.tied_head else Linear(hidden, vocab, place)
+        has_table = self.is_first or (self.is_last and config.tied_head)
+        self.embed_tokens = Embedding(hidden, vocab, place) if has_table else None
+        self.layers = nnx.List(DecoderLayer(config, n, place) if n in self.span else None for n in every_layer)
+        self.norm = _norm(config, place) if self.is_last else None
+        self.lm_head = Linear(hidden, vocab, place) if self.is_last and not config.tied_head else None
+
+    @property
+    def own_layers(self) -> list[DecoderLayer]:
+        return [layer for layer in self.layers if layer]
 
     def embed(self, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
+        assert self.embed_tokens
         return self.embed_tokens.lookup(token_ids) * self.config.embedding_scale
 
     def __call__(
@@ -66,18 +78,19 @@ class Decoder(nnx.Module):
     ) -> tuple[Float[Array, "tokens hidden"], list[KVPages]]:
         """There is a batch for each of the page groups."""
         pools = list(pools)
-        for layer, (group, pool) in zip(self.layers, self.page_groups.places, strict=True):
-            x, pools[pool] = layer(x, rotate, pools[pool], batches[group])
-        return self.norm(x), pools
+        for number, layer, pool in zip(self.span, self.own_layers, self.page_groups.pools(self.span), strict=True):
+            x, pools[pool] = layer(x, rotate, pools[pool], batches[self.page_groups.groups[number]])
+        return self.norm(x) if self.norm else x, pools
 
     @property
-    def head(self) -> "Head":
-        return Head(self.embed_tokens if self.lm_head is None else self.lm_head, self.config.logit_cap)
+    def head(self) -> "Head | None":
+        linear = self.lm_head or self.embed_tokens
+        return Head(linear, self.config.logit_cap) if linear and self.is_last else None
 
     def cache_shapes(self, num_pages: int, page_size: int) -> list[KVPages]:
         shape = (num_pages, self.kv_heads.size, page_size, self.config.head_dim)
         pool = jax.ShapeDtypeStruct(shape, self.place.dtype, sharding=sharding(self.place.mesh, None, "heads"))
-        return [KVPages(pool, pool)] * self.page_groups.pools  # type: ignore[arg-type]
+        return [KVPages(pool, pool)] * (1 + max(self.page_groups.pools(self.span)))  # type: ignore[arg-type]
 
 
 class Head(nnx.Module):

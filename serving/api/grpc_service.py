@@ -12,8 +12,9 @@ from meshserve.proto import generate_pb2 as pb
 from meshserve.proto import generate_pb2_grpc
 from meshserve.serving.api import wire
 from meshserve.serving.api.keys import REFUSAL, ApiKeys
-from meshserve.serving.api.service import MAX_REQUEST_ID, QueueFull, Service
+from meshserve.serving.api.service import IMAGES, MAX_REQUEST_ID, SCHEMAS, URLS, QueueFull, Service
 from meshserve.serving.frontend import Frontend
+from meshserve.serving.inputs.image_urls import is_inline
 from meshserve.serving.messages import EngineError
 from meshserve.serving.outputs.generation import Generation
 
@@ -68,10 +69,9 @@ class GenerateService(generate_pb2_grpc.GenerateServiceServicer):
         streaming: bool,
     ) -> None:
         """gRPC cancels this when the client hangs up or the deadline passes."""
-        usage, structured = pb.Usage(), request.sampling.HasField("structured_outputs")
-        images = bool(request.images) or any(message.parts for message in request.messages)
+        usage, slow_part = pb.Usage(), _slow_part(request)
         started = self._service.call(
-            lambda frontend: _prepare(frontend, request), streaming=streaming, structured=structured, images=images
+            lambda frontend: _prepare(frontend, request), streaming=streaming, slow_part=slow_part
         )
         async with _statuses(context), started as call:
             async for _, result in call:
@@ -112,6 +112,15 @@ async def _statuses(context: ServicerContext) -> AsyncIterator[None]:
         await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
     except EngineError as error:
         await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+
+
+def _slow_part(request: pb.GenerateRequest) -> str | None:
+    parts = [part for message in request.messages for part in message.parts]
+    if any(part.HasField("image_url") and not is_inline(part.image_url) for part in parts):
+        return URLS
+    if parts or request.images:
+        return IMAGES
+    return SCHEMAS if request.sampling.HasField("structured_outputs") else None
 
 
 def _prepare(frontend: Frontend, request: pb.GenerateRequest) -> list[Generation]:

@@ -5,29 +5,28 @@ import contextlib
 import gc
 import logging
 import signal
-from collections.abc import Callable
-from typing import Any
 
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving.api.config import ServerConfig
-from meshserve.serving.api.engine_process import EngineProcess, Message, Phase
 from meshserve.serving.api.listeners import GrpcListener, HttpListener
 from meshserve.serving.api.service import FAILED, READY, STOPPING, Service
+from meshserve.serving.cluster.coordinator import Coordinator, Message, RankSays
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.frontend import Frontend
 from meshserve.serving.inputs.requests import RequestBuilder
 from meshserve.serving.inputs.tokenizer import Tokenizer
-from meshserve.serving.messages import EngineError, EngineInfo, StepReport
+from meshserve.serving.messages import EngineError, EngineInfo, RequestsLost, StepReport
+from meshserve.serving.progress import COMPILING, LOADING, Status
 
 logger = logging.getLogger(__name__)
 
 
-def serve(config: EngineConfig, server_config: ServerConfig, start_engine: Callable[..., Any] = EngineProcess) -> None:
+def serve(config: EngineConfig, server_config: ServerConfig) -> None:
     """Returns after SIGINT or SIGTERM. Raises EngineError if the engine fails."""
     folder = config.open_folder()
 
     async def run() -> None:
-        await _Server(config, folder, Service(server_config, config.model)).run(start_engine)
+        await _Server(config, folder, Service(server_config, config.model)).run()
 
     # Unlike asyncio.run, this does not wait for a thread that is still reading the tokenizer or a schema.
     asyncio.new_event_loop().run_until_complete(run())
@@ -45,18 +44,19 @@ class _Server:
         # Signals, and the end of the relay.
         self._stops = asyncio.Queue[object]()
 
-    async def run(self, start_engine: Callable[..., Any]) -> None:
+    async def run(self) -> None:
         loop = asyncio.get_running_loop()
         for stop_signal in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(stop_signal, self._stops.put_nowait, stop_signal)
-        engine = start_engine(
+        engine = Coordinator(
             self._config, self._folder, lambda message: loop.call_soon_threadsafe(self._messages.put_nowait, message)
         )
+        loop.add_signal_handler(signal.SIGUSR1, engine.dump_stacks)
         with contextlib.closing(engine):
             await self._grpc.set_health(serving=False)
             await self._grpc.server.start()
             http, sweeper = map(asyncio.create_task, (self._http.listen(), self._service.drop_stalled_readers()))
-            logger.info("Listening: %s. Loading the model in engine process %s.", self._addresses, engine.pid)
+            logger.info("Listening: %s.", self._addresses)
             relay = asyncio.create_task(self._relay(engine))
             relay.add_done_callback(self._stops.put_nowait)
             await self._stops.get()
@@ -64,6 +64,7 @@ class _Server:
             self._service.phase = FAILED if relay.done() else STOPPING
             await self._grpc.set_health(serving=False)
             if not relay.done():
+                engine.draining = True
                 await self._drain()
             if self._service.frontend:
                 self._service.frontend.receive(EngineError("the server is stopping"))
@@ -74,7 +75,7 @@ class _Server:
             if not relay.cancel():
                 relay.result()
 
-    async def _relay(self, engine: EngineProcess) -> None:
+    async def _relay(self, engine: Coordinator) -> None:
         service = self._service
         tokenizer = await asyncio.to_thread(Tokenizer.open, self._config, self._folder)
         while True:
@@ -82,8 +83,13 @@ class _Server:
                 case StepReport() if service.frontend:
                     service.metrics.step(message)
                     service.frontend.receive(message)
-                case Phase(name) if service.phase != STOPPING:
-                    service.phase = name
+                case RequestsLost() if service.frontend:
+                    service.frontend.receive(message)
+                case RankSays(0, _, Status(phase)) if phase in (LOADING, COMPILING) and service.phase not in (
+                    READY,
+                    STOPPING,
+                ):
+                    service.phase = phase
                 case EngineInfo() if service.phase != STOPPING:
                     await self._open(
                         Frontend(RequestBuilder(self._config, self._folder, tokenizer, message), engine.send)

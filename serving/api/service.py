@@ -7,12 +7,14 @@ import operator
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshserve.serving.api.config import ServerConfig
 from meshserve.serving.api.keys import ApiKeys
 from meshserve.serving.api.metrics import Metrics
 from meshserve.serving.frontend import Frontend
+from meshserve.serving.inputs.conversation import ImageUrl, images_in, read_conversation
+from meshserve.serving.inputs.image_urls import is_inline
 from meshserve.serving.messages import EngineError
 from meshserve.serving.outputs.generation import Generation
 from meshserve.serving.outputs.types import RequestOutput
@@ -23,8 +25,17 @@ READY, STOPPING, FAILED = "ready", "stopping", "failed"
 MAX_REQUEST_ID = 256
 # A piece costs several times what a token does, so with many streams open, each waits to send a few tokens at once.
 _PIECES_A_SECOND, _SHORTEST_PAUSE = 2000, 0.01
-# Most of them wait for URLs.
-_IMAGE_THREADS = 64
+# Preparing a request that has one of these can be slow, so each has threads of its own, and holds up only its kind.
+SCHEMAS, IMAGES, URLS = "schemas", "images", "urls"
+_THREADS = {SCHEMAS: None, IMAGES: 32, URLS: 256}
+
+
+def slow_part_of(messages: list[Any]) -> str | None:
+    """IMAGES, URLS or neither. A conversation that cannot be read is left to be refused in its turn."""
+    with contextlib.suppress(ValueError):
+        if images := images_in(read_conversation([each for each in messages if isinstance(each.get("content"), list)])):
+            return URLS if any(isinstance(image, ImageUrl) and not is_inline(image.url) for image in images) else IMAGES
+    return None
 
 
 class QueueFull(Exception):
@@ -102,12 +113,10 @@ class Service:
         self._limits = _Share(
             config.max_num_queued_reqs, config.max_num_queued_tokens, config.max_num_queued_image_bytes
         )
-        # Apart from the loop's own threads, so that no other request waits behind a slow schema or URL.
-        self._compilers = ThreadPoolExecutor(thread_name_prefix="meshserve-schema")
-        self._image_readers = ThreadPoolExecutor(_IMAGE_THREADS, "meshserve-image")
+        self._threads = {part: ThreadPoolExecutor(count, f"meshserve-{part}") for part, count in _THREADS.items()}
 
-    def threads_for(self, *, images: bool, structured: bool = False) -> ThreadPoolExecutor | None:
-        return self._image_readers if images else self._compilers if structured else None
+    async def in_a_thread(self, slow_part: str | None, work: Callable[..., Any], *arguments: Any) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._threads.get(slow_part or ""), work, *arguments)
 
     def ready(self) -> Frontend:
         if self.phase in (STOPPING, FAILED):
@@ -118,15 +127,14 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def call(
-        self, prepare: Callable[[Frontend], list[Generation]], *, streaming: bool, structured: bool, images: bool
+        self, prepare: Callable[[Frontend], list[Generation]], *, streaming: bool, slow_part: str | None
     ) -> AsyncIterator[Call]:
         """Raises ValueError, QueueFull or EngineError. Leaving the block, as a hang-up does, frees the pages."""
         frontend, arrived = self.ready(), time.monotonic()
         self.calls.add(call := Call(self._on_result, self.calls))
         try:
             with self._queued(_Share(samples=1)):
-                threads = self.threads_for(images=images, structured=structured)
-                generations = await asyncio.get_running_loop().run_in_executor(threads, prepare, frontend)
+                generations = await self.in_a_thread(slow_part, prepare, frontend)
             requests = [request for generation in generations for request in generation.requests]
             with self._queued(_Share.of(generations)):
                 call.listen(generations, streaming=streaming)

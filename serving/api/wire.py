@@ -8,7 +8,7 @@ from typing import Any
 from meshserve.proto import generate_pb2 as pb
 from meshserve.serving.constraints.params import StructuredOutputsParams
 from meshserve.serving.inputs.conversation import ImageUrl
-from meshserve.serving.inputs.images import read_image
+from meshserve.serving.inputs.images import decoded
 from meshserve.serving.outputs.types import CompletionOutput, Logprob, RequestOutput
 from meshserve.serving.sampling_params import SamplingParams, checked_copy
 
@@ -44,7 +44,8 @@ def image_to_wire(image: Any) -> bytes:
         return bytes(image)
     file = io.BytesIO()
     try:
-        read_image(image).save(file, "PNG", compress_level=1)
+        with decoded(image) as upright:
+            upright.save(file, "PNG", compress_level=1)
     except ValueError as error:
         raise ValueError(f"an image cannot be sent: {error}") from None
     return file.getvalue()

@@ -8,14 +8,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from meshserve.kernels_pallas.fp8.product import FP8
+from meshserve.model.architecture import read_architecture
+from meshserve.model.layers.weight import Placement
 from meshserve.serving.bench.work import Load, least_work
+from meshserve.serving.config import EngineConfig
 from meshserve.serving.execution.hardware import arithmetic_rate, read_bandwidth
 from meshserve.serving.llm import LLM
 from meshserve.serving.sampling_params import SamplingParams
+from meshserve.sharding.mesh import imagined_mesh
 
 
 class Trial(NamedTuple):
@@ -71,8 +76,7 @@ def benchmark(engine_arguments: Mapping[str, Any], loads: Mapping[str, Load], tr
     """Runs each load once to compile it, and reports the median of the trials after that."""
     rng = np.random.default_rng(0)
     with LLM(**engine_arguments) as llm:
-        info, config = llm._engine.info, llm._engine.runner.model_config
-        fp8_weights = sum(weight.size for weight in llm._engine.runner._weights if weight.dtype == FP8)
+        info = llm._builder.info
         if (longest := max(load.input_len + load.output_len for load in loads.values())) > info.max_model_len:
             raise ValueError(
                 f"input and output add up to {longest:,} tokens, over max_model_len of {info.max_model_len:,}"
@@ -84,12 +88,16 @@ def benchmark(engine_arguments: Mapping[str, Any], loads: Mapping[str, Load], tr
     peak_resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     # The devices of a CPU mesh share one processor.
-    devices = 1 if info.device_kind == "cpu" else info.tensor_parallel_size
+    config = EngineConfig.from_arguments(engine_arguments)
+    devices = config.nnodes if info.device_kind == "cpu" else config.layout.devices
+    architecture = read_architecture(config.open_folder(config_only=True), config.quantization)
+    declared = architecture.declare(Placement(imagined_mesh(1), jnp.dtype(info.dtype)))
+    fp8_weights = sum(weight.size for weight in jax.tree.leaves(declared) if weight.dtype == FP8)
     bandwidth, arithmetic = devices * read_bandwidth(), devices * arithmetic_rate(info.dtype)
     results = []
     for name, load in loads.items():
         trial = medians[name]
-        work = least_work(config, jnp.dtype(info.dtype).itemsize, load, trial.steps, fp8_weights)
+        work = least_work(architecture.config, jnp.dtype(info.dtype).itemsize, load, trial.steps, fp8_weights)
         results.append(
             Result(
                 name,
@@ -102,7 +110,7 @@ def benchmark(engine_arguments: Mapping[str, Any], loads: Mapping[str, Load], tr
                 arithmetic_share=work.operations / trial.seconds / arithmetic,
             )
         )
-    setup = f"{info.dtype} on {info.tensor_parallel_size} x {info.device_kind}, {info.attention} attention"
+    setup = f"{info.dtype} on {config.layout.devices} x {info.device_kind}, {info.attention} attention"
     return Report(
         str(engine_arguments["model"]), setup, bandwidth / 1e9, arithmetic / 1e9, peak_resident / 1e9, results
     )
@@ -110,7 +118,7 @@ def benchmark(engine_arguments: Mapping[str, Any], loads: Mapping[str, Load], tr
 
 def run_trial(llm: LLM, load: Load, rng: np.random.Generator) -> Trial:
     """Fresh prompts each time, so the prefix cache gives nothing."""
-    token_ids = rng.integers(llm._engine.info.vocab_size, size=(load.num_prompts, load.input_len))
+    token_ids = rng.integers(llm._builder.info.vocab_size, size=(load.num_prompts, load.input_len))
     prompts = [{"prompt_token_ids": row} for row in token_ids.tolist()]
     params = SamplingParams(temperature=0, max_tokens=load.output_len, ignore_eos=True)
     first: dict[str, float] = {}

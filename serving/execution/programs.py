@@ -3,7 +3,7 @@
 import ctypes
 import os
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
@@ -11,6 +11,7 @@ from jax.stages import Compiled, Lowered
 from meshserve.serving.console import progress_bar
 from meshserve.serving.execution.buckets import Buckets
 from meshserve.serving.execution.steps import Steps
+from meshserve.serving.progress import COMPILING, Progress
 from meshserve.sharding.mesh import platform
 
 # What XLA puts in CUDA graphs by default, and collectives, without which every all-reduce would end a graph.
@@ -36,26 +37,31 @@ def compile_for(mesh: Mesh, lowered: Lowered) -> Compiled:
 
 
 class Programs:
-    def __init__(self, steps: Steps, buckets: Buckets) -> None:
-        self._steps, self._buckets = steps, buckets
+    def __init__(self, steps: Steps, buckets: Buckets, progress: Progress) -> None:
+        self._steps, self._buckets, self._progress = steps, buckets, progress
         self._compiled: dict[Program, Compiled] = {}
 
     def get(self, step: str, size: int | None = None) -> Compiled:
         program = Program(step, size)
         if program not in self._compiled:
             quick = step not in ("prefill", "decode", "encode")
-            with progress_bar(f"Compiling {step} for {size}", 1, unit="program", leave=False, disable=quick) as bar:
+            shown = progress_bar(f"Compiling {step} for {size}", 1, unit="program", leave=False, disable=quick)
+            with self._progress.during(COMPILING), shown as bar:
                 self._compiled[program] = compile_for(self._steps.mesh, self._lower(program))
                 bar.update()
         return self._compiled[program]
 
     def compile_all(self) -> None:
-        programs = [Program("prefill", tokens) for tokens in self._buckets.tokens]
-        programs += [Program("encode", tiles) for tiles in self._buckets.tiles]
-        programs += [
-            Program(step, rows) for step in ("decode", "pick", "sample", "score") for rows in self._buckets.rows
-        ]
-        programs += [Program("set_pages"), Program("set_history")]
+        sizes: dict[str, list[Any]] = {
+            "prefill": self._buckets.tokens,
+            "decode": self._buckets.rows,
+            "set_pages": [None],
+        }
+        if self._steps.is_first:
+            sizes["encode"] = self._buckets.tiles
+        if self._steps.is_last:
+            sizes |= dict.fromkeys(("pick", "sample", "score"), self._buckets.rows) | {"set_history": [None]}
+        programs = [Program(step, size) for step in sizes for size in sizes[step]]
         # XLA compiles without the interpreter lock.
         workers = min(4, os.cpu_count() or 1)
         with ThreadPoolExecutor(workers) as pool, progress_bar("Compiling", len(programs), unit="program") as bar:

@@ -3,43 +3,32 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
-import numpy as np
-
-from meshserve.serving.execution.sampler import Scores
+from meshserve.serving.execution.executor import Pending
+from meshserve.serving.execution.orders import Outcome
 from meshserve.serving.messages import TokenScores
 from meshserve.serving.scheduling.sequence import Sequence
 
-
-class PendingRows:
-    def __init__(
-        self,
-        sequences: list[Sequence],
-        token_ids: jax.Array | np.ndarray,
-        scores: Scores | None,
-        top_counts: list[int | None],
-    ) -> None:
-        self._sequences, self._token_ids, self._scores, self._top_counts = sequences, token_ids, scores, top_counts
-        # Started now, the copies do not queue behind the next step.
-        for array in (token_ids, *(scores or ())):
-            if isinstance(array, jax.Array):
-                array.copy_to_host_async()
-
-    def read(self) -> Iterator[tuple[Sequence, int, TokenScores | None]]:
-        """Waits for the step."""
-        token_ids = np.asarray(self._token_ids).tolist()
-        columns = [np.asarray(array).tolist() for array in self._scores or ()]
-        for row, (sequence, count) in enumerate(zip(self._sequences, self._top_counts, strict=True)):
-            scores = None
-            if count is not None:
-                logprob, rank, top_ids, top_logprobs = (column[row] for column in columns)
-                scores = TokenScores(token_ids[row], logprob, rank, top_ids[:count], top_logprobs[:count])
-            yield sequence, token_ids[row], scores
+_Result = tuple[Sequence, int, TokenScores | None]
 
 
 class PendingStep(NamedTuple):
-    # Something to wait for even in a step that gives no token, or a long prompt would be queued whole.
-    finished: jax.Array
-    prompt_rows: list[PendingRows]
-    # None if every chunk ends partway through a prompt.
-    sampled_rows: PendingRows | None
+    wait: Pending
+    # The owner of each row: in the batches of prompt positions, and in the last batch, whose tokens are chosen.
+    scored: list[list[Sequence]]
+    sampled: list[Sequence]
+
+    def read(self) -> tuple[list[_Result], list[_Result]]:
+        """Waits for the step. Gives the prompts' positions, and the sampled ones."""
+        outcomes = self.wait()
+        scored = [row for batch in zip(self.scored, outcomes, strict=False) for row in _rows(*batch, "prompt_logprobs")]
+        return scored, [*_rows(self.sampled, outcomes[-1], "logprobs")] if self.sampled else []
+
+
+def _rows(sequences: list[Sequence], outcome: Outcome, setting: str) -> Iterator[_Result]:
+    token_ids, columns = outcome.token_ids.tolist(), [array.tolist() for array in outcome.scores]
+    for row, sequence in enumerate(sequences):
+        scores = None
+        if (count := getattr(sequence.request.params, setting)) is not None:
+            logprob, rank, top_ids, top_logprobs = (column[row] for column in columns)
+            scores = TokenScores(token_ids[row], logprob, rank, top_ids[:count], top_logprobs[:count])
+        yield sequence, token_ids[row], scores

@@ -1,29 +1,59 @@
 """Process-wide JAX settings. Whatever the user has set stays as it is."""
 
+import logging
 import os
 from pathlib import Path
 
 import jax
-from jax._src import xla_bridge
 from jax.experimental.compilation_cache import compilation_cache
 
+from meshserve.serving.cluster.channel import listen
+from meshserve.serving.cluster.team import Team
+from meshserve.serving.config import EngineConfig
+from meshserve.sharding import hosts
+
+logger = logging.getLogger(__name__)
+
+UNUSED_GPU_REMEDY = "install meshserve[cuda13], or [cuda12] for a driver before 580, and check nvidia-smi"
+NVIDIA_CARDS = Path("/proc/driver/nvidia/gpus")
 _MEMORY_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _JAX_DEFAULT_SHARE, _JAX_DEFAULT_SECONDS = 0.75, 1.0
 
 
-def configure_jax(tensor_parallel_size: int, gpu_memory_utilization: float) -> None:
-    if not xla_bridge.backends_are_initialized():
-        _configure_devices(tensor_parallel_size, gpu_memory_utilization)
+def start_jax(config: EngineConfig, team: Team) -> None:
+    layout = config.layout
+    configure_jax(layout.rank_devices, config.gpu_memory_utilization)
+    if len(layout.ranks) > 1:
+        hosts.use_only(layout.devices_of(team.rank))
+    if team.size > 1:
+        with listen(team.address, 0) as probe:
+            port = probe.getsockname()[1]
+        hosts.join((team.leader_address, team.gather(port)[0]), team.address, team.index, team.size)
+    if count := unused_gpus():
+        logger.warning(
+            "THIS HOST HAS %d NVIDIA GPU(S), BUT JAX RUNS ON THE CPU. To use them, %s.", count, UNUSED_GPU_REMEDY
+        )
+
+
+def unused_gpus() -> int:
+    """Unless the CPU was asked for."""
+    asked = jax.config.jax_platforms == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return 0 if asked or jax.default_backend() != "cpu" else len(list(NVIDIA_CARDS.glob("*")))
+
+
+def configure_jax(devices: int, gpu_memory_utilization: float) -> None:
+    if not hosts.has_started():
+        _configure_devices(devices, gpu_memory_utilization)
     _configure_compilation_cache()
 
 
-def _configure_devices(tensor_parallel_size: int, gpu_memory_utilization: float) -> None:
+def _configure_devices(devices: int, gpu_memory_utilization: float) -> None:
     if not any(name in os.environ for name in _MEMORY_FRACTION_VARIABLES):
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(gpu_memory_utilization)
 
     counts_cpus = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if tensor_parallel_size > 1 and not counts_cpus:
-        jax.config.update("jax_num_cpu_devices", tensor_parallel_size)
+    if devices > 1 and not counts_cpus:
+        jax.config.update("jax_num_cpu_devices", devices)
 
 
 def _configure_compilation_cache() -> None:

@@ -1,126 +1,142 @@
 """From the user's arguments to a model on the mesh, ready to run."""
 
+import itertools
 import logging
 import time
-from typing import Any
+from dataclasses import replace
 
-import jax
-from flax import nnx
-
-from meshserve.kernels_pallas.choice import choose_attention
-from meshserve.kernels_pallas.fp8.choice import LayerShape, choose_fp8_product
-from meshserve.kernels_pallas.grouped.choice import GroupedShape, choose_grouped_product
-from meshserve.model.architecture import read_architecture
+from meshserve.kernels_pallas.paged import PagedAttention
+from meshserve.model.architecture import Architecture, read_architecture
 from meshserve.model.checkpoints.checkpoint import open_checkpoint
 from meshserve.model.checkpoints.dummy import random_weights
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.loading import load_weights
 from meshserve.model.checkpoints.readers import Readers
-from meshserve.model.checkpoints.sources import find_sources, untie_if_different
-from meshserve.model.layers.experts import Experts
-from meshserve.model.layers.fp8_linear import Fp8Linear
+from meshserve.model.checkpoints.sources import find_sources, sample_digest, untie_if_different
 from meshserve.model.layers.weight import Placement
 from meshserve.model.text.decoder import Decoder
+from meshserve.serving.cluster.team import Team
 from meshserve.serving.config import EngineConfig
-from meshserve.serving.console import transfer_meter
+from meshserve.serving.execution.buckets import Buckets
+from meshserve.serving.execution.executor import Executor
+from meshserve.serving.execution.handoff import Handoff
+from meshserve.serving.execution.kernels import choose_kernels
+from meshserve.serving.execution.link import judge_link, step_link_timer
 from meshserve.serving.execution.runner import Runner
-from meshserve.serving.execution.runtime import configure_jax
+from meshserve.serving.execution.runtime import start_jax
+from meshserve.serving.execution.stage import Stage
 from meshserve.serving.execution.steps import Steps
 from meshserve.serving.messages import EngineInfo
-from meshserve.serving.planning.devices import GIB
-from meshserve.serving.planning.needs import bytes_per_device
+from meshserve.serving.planning.devices import GIB, Device
+from meshserve.serving.planning.needs import bytes_per_device, encoder_batch
 from meshserve.serving.planning.plan import MemoryPlan, choose_dtype
 from meshserve.serving.planning.present import describe
-from meshserve.sharding.mesh import build_mesh
+from meshserve.serving.progress import COMPILING, LOADING, Progress
+from meshserve.serving.scheduling.capacity import Capacity
+from meshserve.sharding.mesh import stage_meshes
 
 logger = logging.getLogger(__name__)
 
 
-def start_runner(config: EngineConfig, folder: ModelFolder) -> tuple[Runner, EngineInfo]:
-    """Whatever can be refused is, before the first long wait."""
+def start_runner(
+    config: EngineConfig, folder: ModelFolder, team: Team, progress: Progress
+) -> tuple[Runner, EngineInfo]:
+    """Whatever can be refused is, before the first long wait. Every rank of a replica calls it."""
     architecture = read_architecture(folder, config.quantization)
-    configure_jax(config.tensor_parallel_size, config.gpu_memory_utilization)
-    mesh = build_mesh(config.tensor_parallel_size)
-    device, described = mesh.local_devices[0], describe(mesh.local_devices)
-    dtype = choose_dtype(config.dtype, architecture, folder.config, described)
-    declared = architecture.declare(Placement(mesh, dtype))
-    MemoryPlan(architecture, declared, config, described).require_fit()
+    start_jax(config, team)
+    meshes = stage_meshes(config.layout)
+    own_devices = [device for mesh in meshes for device in mesh.local_devices]
+    device = describe(own_devices)
+    dtype = choose_dtype(config.dtype, architecture, folder.config, device)
+    team.require_same("dtype", dtype.name)
+    places = [Placement(mesh, dtype) for mesh in meshes]
+    declared = architecture.declare_stages(places, config.pipeline_layers)
+    MemoryPlan(architecture, _own(declared), config, device).require_fit()
+    _time_link(_own(declared)[0], device, team, progress)
 
-    with Readers(config.load_timeout, transfer_meter) as readers:
+    progress.enter(LOADING)
+    with Readers(config.load_timeout, progress.meter) as readers:
         sources = None
         if config.load_format != "dummy":
             checkpoint = open_checkpoint(folder, config.load_format, readers)
+            if team.size > 1:
+                team.require_same("a sample of the weights", sample_digest(checkpoint, readers))
             by_config, architecture = architecture, untie_if_different(architecture, checkpoint, readers)
             if architecture is not by_config or architecture.quantization:
-                declared = architecture.declare(declared.place, checkpoint)
-            sources = find_sources(declared, architecture, checkpoint)
-        capacity = MemoryPlan(architecture, declared, config, described).settle()
-
-        attention = choose_attention(
-            config.attention_backend,
-            device,
-            architecture.config.score_rules,
-            heads=declared.heads.width,
-            kv_heads=declared.kv_heads.width,
-            head_dim=architecture.config.head_dim,
-            dtype=dtype,
-            page_size=capacity.page_size,
-        )
-        _choose_products(declared, config, device)
+                declared = architecture.declare_stages(places, config.pipeline_layers, checkpoint)
+            sources = [find_sources(model, architecture, checkpoint) for model in _own(declared)]
+        capacity = _agreed_capacity(MemoryPlan(architecture, _own(declared), config, device), team)
+        with progress.during("checking the kernels"):
+            attention = choose_kernels(_own(declared), config, own_devices[0])
         started = time.monotonic()
-        model = (
-            random_weights(declared, config.seed or 0) if sources is None else load_weights(declared, sources, readers)
-        )
+        models = [
+            random_weights(model, config.seed or 0)
+            if sources is None
+            else load_weights(model, sources[number], readers)
+            for number, model in enumerate(_own(declared))
+        ]
 
-    steps = Steps(declared, attention, capacity, config.max_logprobs)
-    runner = Runner(model, steps)
+    runner = _assemble(architecture, declared, models, attention, capacity, config, team, progress)
+    stage = max(runner.executor.stages, key=lambda stage: bytes_per_device(stage.weights))
     logger.info(
         "Loaded %s in %.1f s, as %s on %d x %s. On each: %.2f GiB of weights, %.2f GiB of KV cache (%s tokens).",
-        config.model, time.monotonic() - started, dtype, mesh.size, device.device_kind, bytes_per_device(model) / GIB,
-        bytes_per_device(steps.state_shapes.model.caches) / GIB, f"{capacity.cache_tokens:,}",
+        config.model, time.monotonic() - started, dtype, len(own_devices), device.name,
+        bytes_per_device(stage.weights) / GIB, bytes_per_device(stage.state.model.caches) / GIB,
+        f"{capacity.cache_tokens:,}",
     )  # fmt: skip
     return runner, EngineInfo(
         vocab_size=architecture.config.vocab_size,
         max_model_len=capacity.max_model_len,
         dtype=dtype.name,
-        device_kind=device.device_kind,
-        tensor_parallel_size=mesh.size,
+        device_kind=device.name,
+        tensor_parallel_size=config.tensor_parallel_size,
         attention=attention.name,
         num_pages=capacity.num_pages,
         page_size=capacity.page_size,
     )
 
 
-def _choose_products(model: Decoder, config: EngineConfig, device: jax.Device) -> None:
-    modules = [module for _, module in nnx.iter_modules(model)]
-    mixtures = [module for module in modules if isinstance(module, Experts)]
-    grouped = {id(layer) for mixture in mixtures for layer in mixture.projections}
-    if layers := [module for module in modules if isinstance(module, Fp8Linear) and id(module) not in grouped]:
-        shapes = {
-            LayerShape(_on_device(layer.weight), _on_device(layer.weight_scale), layer.scheme.activations)
-            for layer in layers
-        }
-        product = choose_fp8_product(config.fp8_backend, device, shapes, model.place.dtype)
-        for layer in layers:
-            layer.product = product
-    if mixtures:
-        grouped_shapes = {
-            GroupedShape(
-                _by_expert(layer.weight, mixture), None if layer.scale is None else _by_expert(layer.scale, mixture)
-            )
-            for mixture in mixtures
-            for layer in mixture.projections
-        }
-        grouped_product = choose_grouped_product(config.expert_backend, device, grouped_shapes, model.place.dtype)
-        for mixture in mixtures:
-            mixture.product = grouped_product
+def _own(stages: list[Decoder]) -> list[Decoder]:
+    return [stage for stage in stages if stage.place.mesh.local_devices]
 
 
-def _on_device(weight: Any) -> tuple[int, ...]:
-    (declared,) = jax.tree.leaves(weight)
-    return declared.sharding.shard_shape(declared.shape)
+def _time_link(model: Decoder, device: Device, team: Team, progress: Progress) -> None:
+    """Also opens the mesh's connections, while its ranks are still abreast."""
+    mesh = model.place.mesh
+    # The devices of one CPU process have no link between them.
+    if mesh.is_multi_process or (mesh.size > 1 and not device.is_cpu):
+        with progress.during(COMPILING):
+            timer = step_link_timer(model)
+        team.gather(None)
+        with progress.during("timing the link"):
+            judge_link(model, device, timer())
 
 
-def _by_expert(weight: Any, mixture: Experts) -> tuple[int, int, int]:
-    rows, columns = _on_device(weight)
-    return mixture.config.count, rows // mixture.config.count, columns
+def _agreed_capacity(plan: MemoryPlan, team: Team) -> Capacity:
+    """A page is one on every device of a replica, so the tightest decides."""
+    own = plan.settle()
+    pages, lengths = zip(*team.gather([own.num_pages, own.max_model_len]), strict=True)
+    return replace(own, num_pages=min(pages), max_model_len=min(lengths))
+
+
+def _assemble(
+    architecture: Architecture,
+    declared: list[Decoder],
+    models: list[Decoder],
+    attention: PagedAttention,
+    capacity: Capacity,
+    config: EngineConfig,
+    team: Team,
+    progress: Progress,
+) -> Runner:
+    buckets, loaded = Buckets(capacity, encoder_batch(declared[0], capacity)), iter(models)
+    stages = [
+        Stage(next(loaded), Steps(shapes, attention, capacity, config.max_logprobs), buckets, progress)
+        if shapes.place.mesh.local_devices
+        else None
+        for shapes in declared
+    ]
+    meshes, width = [stage.place.mesh for stage in declared], architecture.config.hidden_size
+    handoffs = [Handoff(*ends, width, declared[0].place.dtype) for ends in itertools.pairwise(meshes)]
+    reporter = meshes[-1].devices.flat[0].process_index if team.size > 1 else 0
+    return Runner(architecture, capacity, buckets, Executor(stages, handoffs, buckets, team, reporter, progress))

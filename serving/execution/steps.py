@@ -19,7 +19,7 @@ from meshserve.model.layers.attention import PagedBatch
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.constraints.masks import mask_words
 from meshserve.serving.execution import sampler
-from meshserve.serving.execution.packing import ON_DEVICE, TEXT, StepLayout
+from meshserve.serving.execution.packing import ON_DEVICE, TEXT, StepFields, StepLayout
 from meshserve.serving.execution.sampler import History, Scores
 from meshserve.serving.execution.settings import GENERATED_ONCE, SETTING_NAMES
 from meshserve.serving.planning.needs import encoder_batch, feature_table
@@ -32,16 +32,18 @@ class ModelState(NamedTuple):
     # One for each group of layers. Patched by each step, so that what the host sends does not grow with max_model_len.
     page_tables: list[Int[Array, "slots max_pages"]]
     # The last step's output, at the top of a buffer whose shape is the same for every bucket.
-    hidden: Float[Array, "max_tokens hidden"]
+    hidden: Float[Array, "max_tokens hidden"] | None
     # Of the tiles that were encoded lately. None for a text model.
     features: Float[Array, "rows hidden"] | None
 
 
 class DeviceState(NamedTuple):
+    """In a pipeline, only the last stage has what logits and sampling need."""
+
     model: ModelState
     # Lets a step be dispatched before the host has seen the tokens that it starts from.
-    last_tokens: Int[Array, " slots"]
-    history: History
+    last_tokens: Int[Array, " slots"] | None
+    history: History | None
 
 
 class Steps:
@@ -52,7 +54,9 @@ class Steps:
         self.interpreted = attention.interpreted
         self.vocab_size = model.config.vocab_size
         self._max_logprobs = min(max_logprobs, self.vocab_size)
-        self._head_size = model.embed_tokens.weight.shape[0]
+        self.is_first, self.is_last = model.is_first, model.is_last
+        self._head_size = model.head.linear.weight.shape[0] if model.head else 0
+        self._hidden_size, self._dtype = model.config.hidden_size, model.place.dtype
         self._rope = model.config.rope.within(capacity.max_model_len)
         self._vision, self.encoder_batch = model.vision, encoder_batch(model, capacity)
         # Flat lists cross into a program far faster than modules do.
@@ -60,15 +64,16 @@ class Steps:
         self._head_weights, self._head_structure = jax.tree.flatten(model.head)
 
         slots, max_pages = capacity.max_sequences, -(-capacity.max_model_len // capacity.page_size)
+        history = History(self._shape(slots, self.vocab_size), self._shape(slots, self.vocab_size, dtype=jnp.float32))
         self.state_shapes = DeviceState(
             ModelState(
                 model.cache_shapes(capacity.num_pages, capacity.page_size),
                 [self._shape(slots, max_pages) for _ in capacity.windows],
-                self._shape(capacity.max_step_tokens, model.config.hidden_size, dtype=model.place.dtype),
+                self._hidden(capacity.max_step_tokens) if self.is_last else None,
                 feature_table(model, capacity),
             ),
-            self._shape(slots),
-            History(self._shape(slots, self.vocab_size), self._shape(slots, self.vocab_size, dtype=jnp.float32)),
+            self._shape(slots) if self.is_last else None,
+            history if self.is_last else None,
         )
 
     def prefill(self, tokens: int) -> Lowered:
@@ -78,10 +83,9 @@ class Steps:
         return self._forward("decode", self._attention.decode, StepLayout.of(rows, self.capacity))
 
     def _forward(self, name: str, kernel: Callable[..., Array], layout: StepLayout) -> Lowered:
-        def forward(state: ModelState, weights: list[Array], last_tokens: Array, packed: Array) -> tuple[Any, Array]:
+        def forward(state: ModelState, weights: list[Array], source: Any, packed: Array) -> tuple[Any, Array]:
+            """`source` is the stage before's hidden states, or else each slot's last token, if those are kept."""
             step = layout.fields(packed)
-            sampled = last_tokens.at[step.token_slots].get(mode="clip")
-            token_ids = jnp.where(step.token_ids == ON_DEVICE, sampled, step.token_ids)
             page_tables, batches = [], []
             for table, pages in zip(state.page_tables, step.token_pages.reshape(layout.groups, -1), strict=True):
                 entries = table.at[step.token_slots, step.positions // self.capacity.page_size]
@@ -90,18 +94,18 @@ class Steps:
                 batches.append(PagedBatch(step.positions, pages, rows, kernel))
 
             model = jax.tree.unflatten(self._model_structure, weights)
-            x = model.embed(token_ids)
-            if state.features is not None:
-                x = jnp.where(step.feature_rows[:, None] == TEXT, x, state.features[step.feature_rows])
+            x = _embedded(model, step, source, state.features) if self.is_first else source
             hidden, caches = model(x, self._rope.at(step.positions), state.caches, batches)
+            if state.hidden is None:
+                return ModelState(caches, page_tables, None, state.features), hidden
             hidden = lax.dynamic_update_slice(state.hidden, hidden, (0, 0))
-            state = ModelState(caches, page_tables, hidden, state.features)
-            return state, state.hidden[0, 0]
+            return ModelState(caches, page_tables, hidden, state.features), hidden[0, 0]
 
         forward.__name__ = name
         state, last_tokens, _ = self.state_shapes
+        source = last_tokens if self.is_first else self._hidden(layout.tokens)
         gives = state, self._shape()
-        return _lower(forward, state, self._weights, last_tokens, self._shape(layout.size), gives=gives)
+        return _lower(forward, state, self._weights, source, self._shape(layout.size), gives=gives)
 
     def encode(self, tiles: int) -> Lowered:
         assert self._vision
@@ -171,11 +175,22 @@ class Steps:
         # One gather costs less than a collective in each pass over the vocabulary.
         return lax.with_sharding_constraint(logits, sharding(self.mesh))[:, : self.vocab_size]
 
+    def _hidden(self, tokens: int) -> Any:
+        return self._shape(tokens, self._hidden_size, dtype=self._dtype)
+
     def _logits(self, rows: int) -> Any:
         return jax.ShapeDtypeStruct((rows, self._head_size), jnp.float32, sharding=sharding(self.mesh, None, "vocab"))
 
     def _shape(self, *shape: int, dtype: Any = jnp.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(self.mesh))
+
+
+def _embedded(model: Decoder, step: StepFields, last_tokens: Array | None, features: Array | None) -> Array:
+    token_ids = step.token_ids
+    if last_tokens is not None:
+        token_ids = jnp.where(token_ids == ON_DEVICE, last_tokens.at[step.token_slots].get(mode="clip"), token_ids)
+    x = model.embed(token_ids)
+    return x if features is None else jnp.where(step.feature_rows[:, None] == TEXT, x, features[step.feature_rows])
 
 
 def _lower(function: Callable[..., Any], state: Any, *arguments: Any, gives: Any) -> Lowered:

@@ -1,9 +1,7 @@
 """Puts images into a prompt: each marker becomes as many tokens as its image has features."""
 
 import hashlib
-import os
 import re
-import threading
 from typing import Any
 
 import numpy as np
@@ -12,12 +10,9 @@ from meshserve.model.vision.tiling import TiledImage, Tiling
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.inputs.conversation import ImageUrl
 from meshserve.serving.inputs.image_urls import ImageFetcher
-from meshserve.serving.inputs.images import read_image
+from meshserve.serving.inputs.images import decoded
 from meshserve.serving.inputs.tokenizer import Tokenizer
 from meshserve.serving.messages import EngineInfo, PromptImage
-
-# A photo takes hundreds of megabytes while it is decoded, and more at once than there are cores would gain nothing.
-_DECODING = threading.Semaphore(min(os.cpu_count() or 1, 16))
 
 
 class ImagePrompts:
@@ -34,7 +29,9 @@ class ImagePrompts:
     def require_no_marker(self, text: str) -> None:
         self._require_counts(len(self._marker_pattern.findall(text)), 0)
 
-    def encode_numbered(self, text: str, sources: list[Any]) -> tuple[list[int], list[Any]]:
+    def encode_numbered(
+        self, text: str, sources: list[Any], *, add_special_tokens: bool
+    ) -> tuple[list[int], list[Any]]:
         """The tokens, with one for each marker, and the images in the markers' order."""
         assert self._tokenizer
         first, *rest = self._marker_pattern.split(text)
@@ -42,8 +39,8 @@ class ImagePrompts:
         self._require_counts(len(set(numbers)), len(sources))
         if max(numbers) != len(sources) or min(numbers) != 1:
             raise ValueError(f"the prompt's images must be numbered from {self.tiling.marker.format(1)}, without gaps")
-        # As the model was trained: every piece of text starts with a BOS of its own.
-        token_ids = self._tokenizer.encode(first, self._longest, add_special_tokens=True)
+        token_ids = self._tokenizer.encode(first, self._longest, add_special_tokens=add_special_tokens)
+        # As the model was trained: a BOS follows each image.
         for piece in rest[1::2]:
             token_ids += [self._marker_id, *self._tokenizer.encode(piece, self._longest, add_special_tokens=True)]
         return token_ids, [sources[number - 1] for number in numbers]
@@ -72,8 +69,8 @@ class ImagePrompts:
         return expanded, tuple(images)
 
     def _tiled(self, source: Any) -> TiledImage:
-        with _DECODING:
-            return self.tiling.cut(read_image(source))
+        with decoded(source) as image:
+            return self.tiling.cut(image)
 
     def _token_ids(self, tiled: TiledImage) -> np.ndarray:
         if tiled.text is None:
@@ -87,10 +84,11 @@ class ImagePrompts:
 
     def _require_counts(self, markers: int, images: int) -> None:
         if markers != images:
-            raise ValueError(
-                f"the prompt has {markers:,} placeholder(s) for {images:,} image(s); "
-                f"mark each image's place with {self.tiling.marker.format('N')}"
+            marker = self.tiling.marker.format("N")
+            remedy = (
+                f"mark each image's place with {marker}" if markers < images else f"every {marker} in the text is one"
             )
+            raise ValueError(f"the prompt has {markers:,} placeholder(s) for {images:,} image(s); {remedy}")
 
 
 def _digest(tiled: TiledImage) -> bytes:

@@ -32,7 +32,7 @@ class ImageFetcher:
         self._seconds = self._seconds_left = seconds
 
     def fetch(self, url: str) -> bytes:
-        if (url := url.strip())[:5].lower() == "data:":
+        if is_inline(url := url.strip()):
             return _inline(url)
         deadline = time.monotonic() + self._seconds_left
         try:
@@ -92,6 +92,10 @@ class ImageFetcher:
         if not named and not all(map(is_public, found)):
             raise ValueError(f"its host {reprlib.repr(host)} is not public, nor in allowed_media_domains")
         return found
+
+
+def is_inline(url: str) -> bool:
+    return url[:5].lower() == "data:"
 
 
 def is_public(text: str) -> bool:

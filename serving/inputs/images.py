@@ -1,29 +1,72 @@
 """Images as people send them, made upright and RGB."""
 
+import contextlib
 import io
 import reprlib
+import threading
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 MAX_PIXELS = 160_000_000
 # Of the longer side to the shorter. Some models enlarge an image until its shorter side fills a tile.
 MAX_ASPECT = 200
 # Pillow reads dozens more, some by running other programs.
 _FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"
+# By the EXIF orientation.
+_TURNS = dict(
+    enumerate(
+        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
+    )
+)
 
 # It comes from 89 megapixels up, which phones pass.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
 
 
-def read_image(source: Any) -> Image.Image:
+class _PixelBudget:
+    """A file of kilobytes can take gigabytes to decode, so what is decoded at once is bounded by its pixels."""
+
+    def __init__(self, pixels: int) -> None:
+        self._left, self._changed = pixels, threading.Condition()
+
+    @contextlib.contextmanager
+    def taking(self, pixels: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: pixels <= self._left)
+            self._left -= pixels
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._left += pixels
+                self._changed.notify_all()
+
+
+# Room for ordinary photos beside one of the largest. Even a tiny image is enlarged to a few megapixels.
+_BUDGET, _LEAST_PIXELS = _PixelBudget(MAX_PIXELS * 3 // 2), 12_000_000
+
+
+@contextlib.contextmanager
+def decoded(source: Any) -> Iterator[Image.Image]:
     """From a file's bytes, a Pillow image or an array. Of an animation, the first frame."""
-    try:
+    with _naming_faults():
         image = _opened(source)
         _check_size(*image.size)
-        return _on_white(ImageOps.exif_transpose(image))
+    with _BUDGET.taking(max(image.width * image.height, _LEAST_PIXELS)):
+        with _naming_faults():
+            image.load()
+            image = _on_white(_upright(image))
+        yield image
+
+
+@contextlib.contextmanager
+def _naming_faults() -> Iterator[None]:
+    try:
+        yield
     except UnidentifiedImageError:
         raise ValueError(f"it is damaged, or in none of the formats {', '.join(_FORMATS)}") from None
     except Image.DecompressionBombError:
@@ -70,10 +113,20 @@ def _check_size(width: int, height: int) -> None:
         raise _Refused(f"it is {width:,} x {height:,}, and one side may be at most {MAX_ASPECT} times the other")
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the other tags, and fails on any that a camera has got wrong."""
+    turn = None
+    with contextlib.suppress(Exception):
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image.transpose(Image.Transpose[turn]) if turn else image
+
+
 def _on_white(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):
         # Pillow would clip these to white.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    white, image = Image.new("RGB", image.size, "white"), image if image.mode == "RGBA" else image.convert("RGBA")
+    white.paste(image, mask=image)
+    return white

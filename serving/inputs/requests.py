@@ -24,7 +24,7 @@ from meshserve.serving.sampling_params import SamplingParams, checked_copy
 # From generation_config.json's names to ours.
 _MODEL_DEFAULTS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
 _MODEL_DEFAULTS["max_new_tokens"] = "max_tokens"
-_PROMPT_FIELDS = {"prompt", "prompt_token_ids", "multi_modal_data", "cache_salt"}
+_PROMPT_FIELDS = {"prompt", "prompt_token_ids", "multi_modal_data", "multi_modal_uuids", "cache_salt"}
 
 
 class RawPrompt(NamedTuple):
@@ -34,6 +34,8 @@ class RawPrompt(NamedTuple):
     token_ids: list[int] | None
     images: list[Any]
     cache_salt: str | None = None
+    # Whether a chat template has left the BOS to the tokenizer.
+    lacks_bos: bool = False
 
 
 class Prompt(NamedTuple):
@@ -89,16 +91,21 @@ class RequestBuilder:
             self._require_vision()
         marker = self._images.tiling.marker if self._images else None
         text = tokenizer.render_chat(conversation, marker, **{"add_generation_prompt": True} | template_options)
-        return RawPrompt(text, None, images)
+        # A text model's template alone decides. A vision model's is run by a processor, which adds a missing one.
+        lacks_bos = bool(
+            self._images and tokenizer.pretrained.bos_token and not text.startswith(tokenizer.pretrained.bos_token)
+        )
+        return RawPrompt(text, None, images, lacks_bos=lacks_bos)
 
     def tokenized(self, raw: RawPrompt, limit: int | None, *, add_special_tokens: bool) -> Prompt:
         """With its images read, but its tokens not yet checked."""
-        text, token_ids, sources, salt = raw
+        text, token_ids, sources, salt, lacks_bos = raw
+        add_special_tokens |= lacks_bos
         vision = self._require_vision() if sources else None
         if token_ids is None:
             tokenizer = self.require_tokenizer("a text prompt")
             if vision and vision.numbered:
-                token_ids, sources = vision.encode_numbered(text or "", sources)
+                token_ids, sources = vision.encode_numbered(text or "", sources, add_special_tokens=add_special_tokens)
             else:
                 token_ids = tokenizer.encode(text or "", limit, add_special_tokens=add_special_tokens)
         token_ids, images = vision.expand(token_ids, sources) if vision else (token_ids, ())
@@ -161,6 +168,8 @@ class RequestBuilder:
 
     def _read(self, prompt: Any) -> RawPrompt:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if isinstance(fields, Mapping) and "mm_processor_kwargs" in fields:
+            raise ValueError("mm_processor_kwargs is an argument of the engine, not of a prompt")
         if isinstance(fields, Mapping) and set(fields) <= _PROMPT_FIELDS:
             text, salt = fields.get("prompt"), fields.get("cache_salt")
             images = listed_images(fields.get("multi_modal_data"))

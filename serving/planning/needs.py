@@ -1,7 +1,7 @@
 """The bytes that a model needs on each device."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -16,14 +16,30 @@ from meshserve.sharding.mesh import sharding
 _SLACK_BYTES = GIB // 2
 
 
+class Needs(NamedTuple):
+    weights: int
+    working: int
+    reserved: int
+    page: int
+
+    @classmethod
+    def of(cls, model: Decoder, capacity: Capacity, device: Device) -> "Needs":
+        page = bytes_per_device(model.cache_shapes(1, capacity.page_size))
+        return cls(bytes_per_device(model), _working_bytes(model, capacity), _reserved_bytes(model, device), page)
+
+    def pages_within(self, usable_bytes: int) -> float:
+        """Negative if even the rest does not fit."""
+        return (usable_bytes - self.weights - self.working - self.reserved) / self.page
+
+
 def bytes_per_device(tree: Any) -> int:
     return sum(_elements(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def working_bytes(model: Decoder, capacity: Capacity) -> int:
+def _working_bytes(model: Decoder, capacity: Capacity) -> int:
     """The steps' own state, and the temporaries of the hungriest program."""
     config, rows, tokens = model.config, capacity.max_sequences, capacity.max_step_tokens
-    all_logits = rows * config.vocab_size * 4
+    all_logits = rows * config.vocab_size * 4 * model.is_last
     page_tables = len(capacity.windows) * rows * -(-capacity.max_model_len // capacity.page_size) * 4
     hidden = tokens * config.hidden_size * model.place.dtype.itemsize
     state = 2 * all_logits + page_tables + hidden + bytes_per_device(feature_table(model, capacity))
@@ -52,7 +68,7 @@ def feature_table(model: Decoder, capacity: Capacity) -> Any:
 def _prefill_bytes(model: Decoder, tokens: int) -> int:
     config, mesh, hidden = model.config, model.place.mesh, model.config.hidden_size
     widths = []
-    for experts in {config.experts_of(number) for number in range(len(config.score_rules))}:
+    for experts in {config.experts_of(number) for number in model.span}:
         inner = (
             split(mesh, "mlp", experts.mlp_size, experts.alignment) if experts else split(mesh, "mlp", config.mlp_size)
         )
@@ -71,7 +87,7 @@ def _encoder_bytes(model: Decoder, capacity: Capacity) -> int:
     return encoder_batch(model, capacity) * max(scores + activations, features)
 
 
-def reserved_bytes(model: Decoder, device: Device) -> int:
+def _reserved_bytes(model: Decoder, device: Device) -> int:
     """What no compiled program accounts for."""
     weights = jax.tree.leaves(model)
     # Where no kernel takes an FP8 weight, XLA widens it for the length of its product.

@@ -14,7 +14,7 @@ from meshserve.model.layers.weight import Placement
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.planning.devices import GIB, Device
-from meshserve.serving.planning.needs import bytes_per_device, reserved_bytes, working_bytes
+from meshserve.serving.planning.needs import Needs
 from meshserve.serving.scheduling.capacity import Capacity
 from meshserve.sharding.mesh import imagined_mesh
 
@@ -43,15 +43,14 @@ def choose_dtype(requested: str, architecture: Architecture, stored: StoredConfi
 
 
 class MemoryPlan:
-    """All sizes are for one device."""
+    """All sizes are for one device, in whichever of these stages has the least room."""
 
-    def __init__(self, architecture: Architecture, model: Decoder, config: EngineConfig, device: Device) -> None:
-        self._architecture, self.model, self._config, self.device = architecture, model, config, device
-        self._wished = _wished_capacity(model, config, device)
-        self.weight_bytes = bytes_per_device(model)
-        self.working_bytes = working_bytes(model, self._wished)
-        self.reserved_bytes = reserved_bytes(model, device)
-        self.page_bytes = bytes_per_device(model.cache_shapes(1, config.block_size))
+    def __init__(self, architecture: Architecture, stages: list[Decoder], config: EngineConfig, device: Device) -> None:
+        self._architecture, self.stages, self._config, self.device = architecture, stages, config, device
+        self.model, self._wished = stages[0], _wished_capacity(architecture, stages[0], config, device)
+        self.needs = [Needs.of(stage, self._wished, device) for stage in stages]
+        tightest = min(self.needs, key=lambda needs: needs.pages_within(self.usable_bytes or 0))
+        self.weight_bytes, self.working_bytes, self.reserved_bytes, self.page_bytes = tightest
         self._variants: dict[object, MemoryPlan] = {}
 
     @cached_property
@@ -59,9 +58,10 @@ class MemoryPlan:
         if (memory := self.device.memory_bytes) is None:
             return None
         if self.device.is_cpu:
-            return memory // self.model.place.mesh.size
+            return memory // self._sharers
+        config = self._config
         # As in vLLM, a cache whose size is given is not held to gpu_memory_utilization.
-        share = 1 if self._given_pages is not None else self._config.gpu_memory_utilization
+        share = 1 if config.num_gpu_blocks_override or config.kv_cache_memory_bytes else config.gpu_memory_utilization
         return min(int(memory * share), memory if self.device.free_bytes is None else self.device.free_bytes)
 
     @cached_property
@@ -75,7 +75,7 @@ class MemoryPlan:
             all_at_full_length = (
                 wished.max_sequences * len(wished.windows) * -(-wished.max_model_len // wished.page_size)
             )
-            default = _CPU_CACHE_BYTES // (self.model.place.mesh.size * self.page_bytes)
+            default = _CPU_CACHE_BYTES // (self._sharers * self.page_bytes)
             return min(self._spare_pages, default, all_at_full_length)
         # The page count is part of every program: a small change in free memory should not cause a recompile.
         return self._spare_pages - self._spare_pages % 64 if self._spare_pages > 64 else self._spare_pages
@@ -144,14 +144,22 @@ class MemoryPlan:
         key = size or self.model.place.mesh.size, jnp.dtype(dtype or self.model.place.dtype), fp8
         if key not in self._variants:
             architecture = self._architecture.quantized() if fp8 else self._architecture
-            model = architecture.declare(Placement(imagined_mesh(key[0]), key[1]))
-            self._variants[key] = MemoryPlan(architecture, model, self._config, self.device)
+            places = [Placement(imagined_mesh(key[0]), key[1])] * self._config.pipeline_parallel_size
+            stages = architecture.declare_stages(places, self._config.pipeline_layers)
+            self._variants[key] = MemoryPlan(architecture, stages, self._config, self.device)
         return self._variants[key]
+
+    @property
+    def _sharers(self) -> int:
+        """The devices of a CPU have one memory."""
+        return self._config.layout.host_devices
 
     @property
     def _given_pages(self) -> int | None:
         given_bytes = self._config.kv_cache_memory_bytes
-        return self._config.num_gpu_blocks_override or (given_bytes and given_bytes // self.page_bytes)
+        return self._config.num_gpu_blocks_override or (
+            given_bytes and given_bytes // max(needs.page for needs in self.needs)
+        )
 
     @property
     def _spare_pages(self) -> int | None:
@@ -173,12 +181,12 @@ class MemoryPlan:
         """Only those that would be enough."""
         fuller = replace(self._config, gpu_memory_utilization=_FULLEST)
         # This process's allocator has already taken its share.
-        idle = MemoryPlan(self._architecture, self.model, fuller, replace(self.device, free_bytes=None))
+        idle = MemoryPlan(self._architecture, self.stages, fuller, replace(self.device, free_bytes=None))
         remedy = f"raise gpu_memory_utilization to {_FULLEST}"
         plans = {remedy if self.device.free_bytes is None else f"{remedy} in a fresh process": idle}
         usual = replace(self._config, max_num_seqs=None, max_num_batched_tokens=None)
         plans["lower max_num_seqs and max_num_batched_tokens"] = MemoryPlan(
-            self._architecture, self.model, usual, self.device
+            self._architecture, self.stages, usual, self.device
         )
         if not self._architecture.quantization:
             plans["set quantization to fp8"] = self._with(fp8=True)
@@ -193,7 +201,7 @@ def _gib(size: int) -> str:
     return f"{size / GIB:.1f} GiB"
 
 
-def _wished_capacity(model: Decoder, config: EngineConfig, device: Device) -> Capacity:
+def _wished_capacity(architecture: Architecture, model: Decoder, config: EngineConfig, device: Device) -> Capacity:
     max_sequences = config.max_num_seqs or (64 if device.is_cpu else 256)
     max_step_tokens = config.max_num_batched_tokens or max(512 if device.is_cpu else 2048, max_sequences)
     longest = model.config.rope.max_positions
@@ -202,9 +210,10 @@ def _wished_capacity(model: Decoder, config: EngineConfig, device: Device) -> Ca
         raise ValueError(f"max_model_len is {max_model_len:,}, but the model's context is {longest:,} tokens")
     max_sequences = min(max_sequences, max_step_tokens)
     capacity = Capacity(0, config.block_size, max_model_len, max_sequences, max_step_tokens, model.page_groups.windows)
-    if model.vision is None:
+    capacity = replace(capacity, stages=config.pipeline_parallel_size)
+    if architecture.vision is None:
         return capacity
     # A row of an image crosses several tiles, which a step must be able to hold together.
-    tiling = model.vision.config.tiling
+    tiling = architecture.vision.tiling
     tiles = tiling.most_tiles + max_step_tokens // tiling.tile_features
     return replace(capacity, tile_features=tiling.tile_features, max_step_tiles=tiles)

@@ -22,11 +22,15 @@ _TYPICAL_LENGTH = 2048
 
 @dataclass(frozen=True)
 class PlanReport:
-    """Its fields are the keys of `--json`. Sizes are for one device."""
+    """Its fields are the keys of `--json`. Sizes are for one device of the tightest stage, and the rest for all."""
 
     model: str
     device: str
     tensor_parallel_size: int
+    pipeline_parallel_size: int
+    data_parallel_size: int
+    nnodes: int
+    pipeline_layers: list[int]
     dtype: str
     quantization: str | None
     fits: bool
@@ -58,7 +62,14 @@ class PlanReport:
             "Reserve": self.reserved_bytes,
             "Usable": self.usable_bytes or 0,
         }
-        lines = [f"{self.model} on {self.tensor_parallel_size} x {self.device}, in {stored}", "", "On each device:"]
+        stages, replicas = self.pipeline_parallel_size, self.data_parallel_size
+        lines = [f"{self.model} on {self.tensor_parallel_size * stages * replicas} x {self.device}, in {stored}"]
+        if stages * replicas * self.nnodes > 1:
+            lines.append(
+                f"{self.nnodes} host(s), {replicas} replica(s), {stages} stage(s) "
+                f"of {self.tensor_parallel_size} device(s) with {' + '.join(map(str, self.pipeline_layers))} layers"
+            )
+        lines += ["", "On each device of the tightest stage:" if stages > 1 else "On each device:"]
         lines += [f"  {name:16}{size / GIB:7.2f} GiB" for name, size in sizes.items()]
         lines.append("")
         if self.fits:
@@ -73,7 +84,7 @@ class PlanReport:
             ]
         lines.append(
             f"Smallest mesh:    {self.smallest_mesh or 'none'} to load, "
-            f"{self.smallest_mesh_for_full_context or 'none'} for the full context"
+            f"{self.smallest_mesh_for_full_context or 'none'} for the full context{' (in each stage)' * (stages > 1)}"
         )
         if self.shortfall:
             lines += ["", f"{'The context is lowered' if self.fits else 'It would be refused'}: {self.shortfall}."]
@@ -85,8 +96,9 @@ def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
     architecture = read_architecture(folder, config.quantization)
     device, size = CARDS[card] if card else _this_machine(config), config.tensor_parallel_size
     dtype = choose_dtype(config.dtype, architecture, folder.config, device)
-    model = architecture.declare(Placement(imagined_mesh(size), dtype))
-    plan = MemoryPlan(architecture, model, config, device)
+    places = [Placement(imagined_mesh(size), dtype)] * config.pipeline_parallel_size
+    stages, replicas = architecture.declare_stages(places, config.pipeline_layers), config.data_parallel_size
+    plan = MemoryPlan(architecture, stages, config, device)
     capacity = plan.capacity
 
     def concurrency(length: int) -> int:
@@ -96,13 +108,22 @@ def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
 
     typical_length = min(_TYPICAL_LENGTH, capacity.max_model_len)
     streams = concurrency(typical_length)
-    cache_read = streams * capacity.pages_for(typical_length, decoding=True) * plan.page_bytes
+    # One stream passes the stages in turn. Many are shared among them, and the slowest sets the pace.
+    batch = streams / len(stages)
+    pages_read = batch * capacity.pages_for(typical_length, decoding=True)
+    slowest = max(
+        _weights_read(stage, batch) + pages_read * needs.page for stage, needs in zip(stages, plan.needs, strict=True)
+    )
     assert device.bytes_per_second
     return PlanReport(
         model=config.model,
         device=device.name,
         tensor_parallel_size=size,
-        dtype=model.place.dtype.name,
+        pipeline_parallel_size=len(stages),
+        data_parallel_size=replicas,
+        nnodes=config.nnodes,
+        pipeline_layers=[len(stage.span) for stage in stages],
+        dtype=dtype.name,
         quantization="fp8" if architecture.quantizes else getattr(architecture.quantization, "method", None),
         fits=plan.fits,
         shortfall=None if plan.holds_context else plan.shortfall,
@@ -111,26 +132,28 @@ def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
         kv_cache_bytes=capacity.num_pages * plan.page_bytes,
         working_bytes=plan.working_bytes,
         reserved_bytes=plan.reserved_bytes,
-        kv_cache_tokens=capacity.cache_tokens,
+        kv_cache_tokens=replicas * capacity.cache_tokens,
         max_model_len=capacity.max_model_len,
         longest_context=capacity.longest_sequence(architecture.config.rope.max_positions),
-        concurrency_at_max_model_len=concurrency(capacity.max_model_len),
+        concurrency_at_max_model_len=replicas * concurrency(capacity.max_model_len),
         typical_length=typical_length,
-        concurrency_at_typical_length=streams,
+        concurrency_at_typical_length=replicas * streams,
         bandwidth_bytes_per_second=device.bytes_per_second,
-        tokens_per_second_one_stream=device.bytes_per_second / _weights_read(model, 1) if plan.fits else 0,
-        tokens_per_second_at_typical_length=streams
-        * device.bytes_per_second
-        / (_weights_read(model, streams) + cache_read),
+        tokens_per_second_one_stream=device.bytes_per_second / sum(_weights_read(stage, 1) for stage in stages)
+        if plan.fits
+        else 0,
+        tokens_per_second_at_typical_length=replicas * batch * device.bytes_per_second / slowest,
         smallest_mesh=plan.smallest_mesh(whole_context=False),
         smallest_mesh_for_full_context=plan.smallest_mesh(whole_context=True),
     )
 
 
-def _weights_read(model: Decoder, streams: int) -> float:
+def _weights_read(model: Decoder, streams: float) -> float:
     """A decode step reads neither the token table, nor the image encoder, nor the experts that no token chose."""
-    unread: float = bytes_per_device([model.vision, None if model.lm_head is None else model.embed_tokens])
-    for layer in model.layers:
+    unread: float = bytes_per_device(
+        [model.vision, None if model.is_last and model.config.tied_head else model.embed_tokens]
+    )
+    for layer in model.own_layers:
         if isinstance(layer.mlp, Experts):
             unread += layer.mlp.config.idle_share(streams) * bytes_per_device(layer.mlp.projections)
     return bytes_per_device(model) - unread
@@ -139,8 +162,9 @@ def _weights_read(model: Decoder, streams: int) -> float:
 def _this_machine(config: EngineConfig) -> Device:
     # A server may be using the GPUs.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    configure_jax(config.tensor_parallel_size, config.gpu_memory_utilization)
-    device = describe(build_mesh(config.tensor_parallel_size).local_devices)
+    count = config.layout.host_devices
+    configure_jax(count, config.gpu_memory_utilization)
+    device = describe(build_mesh(count).local_devices)
     # The devices of a CPU mesh share one processor.
-    sharers = config.tensor_parallel_size if device.is_cpu else 1
+    sharers = count if device.is_cpu else 1
     return replace(device, bytes_per_second=device.bytes_per_second or read_bandwidth() / sharers)

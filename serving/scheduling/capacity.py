@@ -16,6 +16,8 @@ class Capacity:
     # The features that a tile of an image gives, and the most tiles that a step draws on. Zero for a text model.
     tile_features: int = 0
     max_step_tiles: int = 0
+    # Of the pipeline, which has a step in flight for each.
+    stages: int = 1
 
     def pages_for(self, length: int, *, decoding: bool = False) -> int:
         """The most that a sequence holds on its way to this length, or only while it decodes there."""

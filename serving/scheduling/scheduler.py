@@ -73,11 +73,15 @@ class Scheduler:
             self._release(sequence)
 
     def plan(self) -> StepPlan:
-        plan = StepPlan()
+        plan, stages = StepPlan(), self._capacity.stages
+        share = -(-len(self._running) // stages)
         # Only the newest can be partway through its prompt, so decodes get their token first.
         for sequence in list(self._running.values()):
             # A request for no tokens is given one, which marks the end of its prompt.
             wants_more = sequence.generated + sequence.in_flight < max(sequence.request.max_tokens, 1)
+            if stages > 1 and sequence.computed >= sequence.length - 1:
+                # A token must come back from the last stage before it can enter the first, so decodes take turns.
+                wants_more &= not sequence.in_flight and len(plan.chunks) < share
             if wants_more and self._make_room(plan, sequence):
                 self._add_chunk(plan, sequence)
         while (

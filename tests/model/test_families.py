@@ -24,7 +24,7 @@ from tests.tiny_vision import VISION_FAMILIES
 
 # The README's tests give each family one of its meshes, and CI the other two.
 ON_EACH_MESH = [
-    pytest.param(name, devices, marks=[] if turn == number % 3 else pytest.mark.more_meshes)
+    pytest.param(name, devices, marks=[] if turn == number % 3 else pytest.mark.slow)
     for number, name in enumerate([*FAMILIES, *VISION_FAMILIES])
     for turn, devices in enumerate((2, 4, 1))
 ]
@@ -77,7 +77,7 @@ def test_sliding_layers_run_long_prompts_in_pages_that_could_not_hold_them_whole
     cases = reference_cases("gemma2")[1:] * 2
     # The longer takes 8 pages in each of the two groups.
     with open_llm("gemma2", num_gpu_blocks_override=13, max_num_seqs=2) as llm:
-        assert llm._engine.info.max_model_len == 128
+        assert llm._builder.info.max_model_len == 128
         assert_matches(run_cases(llm, cases), cases)
 
 
@@ -118,6 +118,9 @@ def test_llava_loads_under_the_names_that_transformers_5_holds(tiny_model, tmp_p
         ("gemma2", {"hf_overrides": {"layer_types": ["linear_attention"] * 4}}, "config.json: layer_types must"),
         ("mixtral", {"hf_overrides": {"num_experts_per_tok": 5}}, "cannot have 5 of 4 experts"),
         ("phi3", {"rope_scaling": {"long_factor": [1]}}, "must each have 6 numbers"),
+        ("llama3", {"rope_scaling": {"type": "yarn", "factor": 2}, "max_model_len": 999}, "context is 512"),
+        ("llava", {"rope_scaling": {"type": "yarn", "factor": 2}, "max_model_len": 9999}, "context is 1,024"),
+        ("phi3_vision", {"mm_processor_kwargs": {"num_crop": 4}}, "a key of mm_processor_kwargs must be one of"),
         ("qwen3", {"max_model_len": 257}, "the model's context is 256"),
         ("llava", {"hf_overrides": {"vision_config": {"model_type": "pixtral"}}}, "'pixtral' is not supported"),
         ("llava", {"hf_overrides": {"text_config": {"model_type": "gpt2"}}}, "'gpt2' is not supported"),

@@ -104,7 +104,7 @@ def test_a_stalled_header_or_config_is_named(tiny_model, monkeypatch):
 def test_slow_storage_is_no_stall(tiny_model, monkeypatch):
     monkeypatch.setattr(os, "preadv", throttled(80_000))
     with LLM(tiny_model("llama3"), load_timeout=1) as llm:
-        assert llm._engine.info.num_pages
+        assert llm._builder.info.num_pages
 
 
 def loading_at(rate, *arguments):

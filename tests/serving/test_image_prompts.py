@@ -6,6 +6,7 @@ import pytest
 from meshserve import SamplingParams
 from tests.pictures import as_file, data_url, image_chat, picture
 from tests.references.compare import assert_matches, prompt_of, reference_cases, run_cases
+from tests.tiny_models import BOS
 from tests.tiny_vision import IMAGE_TOKEN
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4, logprobs=0, ignore_eos=True)
@@ -28,7 +29,7 @@ def logprob(result):
 
 def test_every_way_to_give_an_image_is_the_same(llava):
     text, url = "user: <image>\nWhat is it?<eot>assistant:", data_url(as_file(WIDE))
-    token_ids = llava.get_tokenizer().encode(text, add_special_tokens=False)
+    token_ids = llava.get_tokenizer().encode(text)
     images = WIDE, [WIDE], np.asarray(WIDE), np.asarray(WIDE)[None], as_file(WIDE)
     results = llava.generate(
         [{"prompt_token_ids": token_ids, "multi_modal_data": {"image": i}} for i in images], GREEDY
@@ -42,6 +43,7 @@ def test_every_way_to_give_an_image_is_the_same(llava):
 def test_plain_text_reaches_a_template_that_takes_only_parts(llava):
     (result,) = llava.chat([{"role": "user", "content": "Is <image> an SVG tag?"}], GREEDY)
     assert result.prompt == "user: Is <image> an SVG tag?<eot>assistant:"
+    assert result.prompt_token_ids[0] == BOS != result.prompt_token_ids[1]
 
 
 def test_the_prefix_cache_tells_images_of_one_size_apart(llava):
@@ -81,6 +83,7 @@ def test_images_and_text_share_batches_and_survive_preemption(open_llm):
         (with_images("<image>" * 10, [WIDE] * 10), "10 images, but limit_mm_per_prompt allows 9"),
         (with_images("<image>" * 9, [picture(64, 64)] * 9), "max_model_len of 512 tokens before image 7"),
         ({"prompt": "a", "multi_modal_data": {"video": 1}}, "multi_modal_data must be"),
+        ({"prompt": "a", "mm_processor_kwargs": {}}, "an argument of the engine"),
     ],
 )
 def test_a_bad_prompt_is_named(llava, prompt, message):
@@ -103,6 +106,7 @@ def test_phi3_visions_numbered_placeholders(open_llm):
         assert builder.chat(image_chat(*urls, text="Hi <|image_1|>")).text.startswith(
             "<s>user: <|image_2|>\nHi <|image_1|>"
         )
+        assert builder.chat(image_chat(*urls)).token_ids.count(BOS) == 1 + len(urls)
         prompts = (
             with_images("<|image_2|>a<|image_1|>", [WIDE, TALL]),
             with_images("<|image_1|>a<|image_2|>", [TALL, WIDE]),

@@ -248,16 +248,20 @@ def test_closing_ends_open_calls_and_refuses_new_ones(open_llm):
 
 def test_a_failing_step_raises_instead_of_hanging(open_llm):
     with open_llm() as llm:
-        llm._engine.runner._weights[0].delete()
+        llm._engine.runner.executor.stages[0].weights[0].delete()
         for _ in range(2):
-            with pytest.raises(EngineError, match=r"the engine failed: .*deleted"):
+            with pytest.raises(EngineError, match=r"rank 0 \(.*\): the engine failed in prefill step 1: .*deleted"):
                 llm.generate("hello")
 
 
 def test_a_one_off_call_compiles_only_what_it_needs(open_llm):
     with open_llm() as llm:
         tokens(llm, temperature=0)
-        assert set(llm._engine.runner._programs._compiled) == {("prefill", 32), ("decode", 1), ("pick", 1)}
+        assert set(llm._engine.runner.executor.stages[0].programs._compiled) == {
+            ("prefill", 32),
+            ("decode", 1),
+            ("pick", 1),
+        }
 
 
 def test_meaningless_vllm_arguments_get_one_notice(open_llm, caplog):

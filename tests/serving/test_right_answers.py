@@ -65,7 +65,7 @@ def test_sixteen_bit_types_stay_close(open_llm, dtype, tolerance):
 def test_through_the_pallas_kernels(open_llm):
     cases = [shortened(case, 3) for case in reference_cases("wide_heads")[1:4]]
     with open_llm("wide_heads", dtype="float16", attention_backend="pallas") as llm:
-        assert llm._engine.info.attention.startswith("Mosaic")
+        assert llm._builder.info.attention.startswith("Mosaic")
         results = run_cases(llm, cases, prompt_logprobs=0)
     assert [result.outputs[0].token_ids for result in results] == [case["output"] for case in cases]
     assert max(map(largest_logprob_error, results, cases)) < 0.03
@@ -103,8 +103,8 @@ def bytes_on_each_device(tree):
 def test_weights_and_cache_are_really_split(open_llm, name, devices, weight_share, cache_share):
     def held(count):
         with open_llm(name, tensor_parallel_size=count) as llm:
-            runner = llm._engine.runner
-            return bytes_on_each_device(runner._weights), bytes_on_each_device(runner.state.model.caches)
+            (stage,) = llm._engine.runner.executor.stages
+            return bytes_on_each_device(stage.weights), bytes_on_each_device(stage.state.model.caches)
 
     ([all_weights], [all_cache]), (weights, cache) = held(1), held(devices)
     assert len(weights) == devices

@@ -13,12 +13,12 @@ from starlette.exceptions import HTTPException
 
 import meshserve
 from meshserve.serving.api.openai.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from meshserve.serving.api.openai.chat import Chat, has_parts_beyond_text, render
+from meshserve.serving.api.openai.chat import Chat, render
 from meshserve.serving.api.openai.completions import Completions
 from meshserve.serving.api.openai.errors import ApiError, blaming, json_response
 from meshserve.serving.api.openai.guard import Guard
 from meshserve.serving.api.openai.reply import Reply
-from meshserve.serving.api.service import READY, Service
+from meshserve.serving.api.service import READY, Service, slow_part_of
 from meshserve.serving.inputs.requests import RawPrompt, RequestBuilder
 from meshserve.serving.messages import EngineError
 
@@ -77,9 +77,8 @@ def make_app(service: Service) -> FastAPI:
 
     @app.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> Response:
-        threads = service.threads_for(images=has_parts_beyond_text(body.messages or []))
-        tokens = await asyncio.get_running_loop().run_in_executor(threads, _tokenize, body, builder_for(body), service)
-        return json_response(tokens)
+        slow_part = slow_part_of(body.messages or [])
+        return json_response(await service.in_a_thread(slow_part, _tokenize, body, builder_for(body), service))
 
     @app.post("/detokenize")
     async def detokenize(body: DetokenizeBody) -> Response:

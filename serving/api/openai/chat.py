@@ -11,7 +11,7 @@ from meshserve.serving.api.openai.errors import ApiError, blaming
 from meshserve.serving.api.openai.exchange import Exchange, Json
 from meshserve.serving.api.openai.logprobs import LogprobWriter, as_prompt_logprobs
 from meshserve.serving.api.openai.tools import tool_use
-from meshserve.serving.api.service import Service
+from meshserve.serving.api.service import Service, slow_part_of
 from meshserve.serving.frontend import Frontend
 from meshserve.serving.inputs.conversation import read_conversation, text_of
 from meshserve.serving.inputs.requests import RawPrompt, RequestBuilder
@@ -35,7 +35,7 @@ class Chat(Exchange):
     def __init__(self, body: ChatBody, service: Service) -> None:
         super().__init__(body, service)
         self.body = body
-        self.has_images = has_parts_beyond_text(body.messages)
+        self.slow_part = slow_part_of(body.messages)
         self._samples: dict[int, _Sample] = {}
         tokenizer = service.ready().builder.tokenizer
         self._template = str(body.chat_template or (tokenizer and tokenizer.pretrained.chat_template))
@@ -49,6 +49,10 @@ class Chat(Exchange):
         body = self.body
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+        if self.slow_part and (body.model_extra or {}).get("mm_processor_kwargs"):
+            raise ApiError(
+                "mm_processor_kwargs is a flag of the server, not a field of a request", "mm_processor_kwargs"
+            )
         limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
         own = {"max_tokens": getattr(body, limit), "logprobs": (body.top_logprobs or 0) if body.logprobs else None}
         tokenizer = frontend.builder.require_tokenizer("chat")
@@ -115,11 +119,6 @@ class Chat(Exchange):
         return about | (
             {"prompt_logprobs": as_prompt_logprobs(result.prompt_logprobs)} if result.prompt_logprobs else {}
         )
-
-
-def has_parts_beyond_text(messages: list[dict[str, Any]]) -> bool:
-    parts = (part for message in messages if isinstance(message.get("content"), list) for part in message["content"])
-    return any(isinstance(part, dict) and part.keys() - {"type", "text"} for part in parts)
 
 
 def render(body: ConversationFields, messages: list[Any], builder: RequestBuilder, config: ServerConfig) -> RawPrompt:

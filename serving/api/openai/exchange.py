@@ -32,7 +32,7 @@ class Exchange(ABC):
     id_prefix: ClassVar[str]
     # The `object` of a whole reply, and of a chunk.
     objects: ClassVar[tuple[str, str]]
-    has_images = False
+    slow_part: str | None = None
 
     def __init__(self, body: GenerationBody, service: Service) -> None:
         self.service, self._body, self.streaming = service, body, bool(body.stream)

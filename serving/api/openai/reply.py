@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from meshserve.serving.api.openai.errors import ApiError, json_response
 from meshserve.serving.api.openai.exchange import Exchange
-from meshserve.serving.api.service import Call
+from meshserve.serving.api.service import SCHEMAS, Call
 
 # The last two keep caches and nginx from holding the events back.
 _STREAM_HEADERS = [
@@ -37,12 +37,8 @@ class Reply(Response):
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = self._exchange
-        started = exchange.service.call(
-            exchange.prepare,
-            streaming=exchange.streaming,
-            structured=bool(exchange.structures),
-            images=exchange.has_images,
-        )
+        slow_part = exchange.slow_part or (SCHEMAS if exchange.structures else None)
+        started = exchange.service.call(exchange.prepare, streaming=exchange.streaming, slow_part=slow_part)
         try:
             async with started as call:
                 if exchange.streaming:

@@ -100,7 +100,7 @@ def test_a_bad_image_fails_its_request_alone(api, client, messages, message):
 def test_the_queues_images_are_bounded(api):
     # Each takes four tiles, but few tokens.
     with pytest.raises(openai.BadRequestError, match="the images take 307,200 bytes as tiles"):
-        ask(api, image_chat(*[data_url(as_file(picture(199, 1)))] * 25))
+        ask(api, image_chat(*[data_url(as_file(picture(96, 1)))] * 25))
 
 
 def test_a_prompt_with_images_is_not_truncated(api):
@@ -109,9 +109,9 @@ def test_a_prompt_with_images_is_not_truncated(api):
 
 
 def test_slow_urls_hold_up_no_other_request(api):
-    with ThreadPoolExecutor(12) as threads, image_host() as host:
-        waiting = [threads.submit(ask, api, image_chat(f"{host.url}/drip?body")) for _ in range(12)]
-        wait_for(lambda: len(host.requested) == 12)
+    with ThreadPoolExecutor(40) as threads, image_host() as host:
+        waiting = [threads.submit(ask, api, image_chat(f"{host.url}/drip?body")) for _ in range(40)]
+        wait_for(lambda: len(host.requested) == 40)
         for messages in (image_chat(), image_chat(data_url(PICTURE))):
             assert ask(api, messages).usage.completion_tokens
         assert not any(request.done() for request in waiting)

@@ -1,14 +1,21 @@
 import struct
 import zlib
+from concurrent import futures
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from meshserve.serving.inputs.images import read_image
+from meshserve.serving.inputs.images import decoded
 from tests.pictures import as_file, picture
 
 UPRIGHT = picture(200, 150)
+
+
+def read_image(source):
+    with decoded(source) as image:
+        return image
 
 
 def distance(a, b):
@@ -44,7 +51,18 @@ def test_what_is_half_transparent_is_blended():
     assert read_image(Image.new("RGBA", (1, 1), (255, 0, 0, 128))).getpixel((0, 0)) == (255, 127, 127)
 
 
-@pytest.mark.parametrize(("tag", "turn"), [(3, "ROTATE_180"), (6, "ROTATE_90"), (8, "ROTATE_270"), (5, "TRANSPOSE")])
+@pytest.mark.parametrize(
+    ("tag", "turn"),
+    [
+        (2, "FLIP_LEFT_RIGHT"),
+        (4, "FLIP_TOP_BOTTOM"),
+        (7, "TRANSVERSE"),
+        (3, "ROTATE_180"),
+        (6, "ROTATE_90"),
+        (8, "ROTATE_270"),
+        (5, "TRANSPOSE"),
+    ],
+)
 def test_a_phone_photo_is_turned_upright(tmp_path, tag, turn):
     exif = Image.Exif()
     exif[0x0112] = tag
@@ -52,6 +70,24 @@ def test_a_phone_photo_is_turned_upright(tmp_path, tag, turn):
     with Image.open(file) as opened:
         assert distance(read_image(file.read_bytes()), read_image(opened)) == 0
         assert distance(read_image(opened), UPRIGHT) < 9
+
+
+def test_faulty_metadata_does_not_spoil_a_photo():
+    # An orientation, and a resolution that is stored as text.
+    tags = struct.pack("<HHHIHHHHI4sI", 2, 0x0112, 3, 1, 6, 0, 0x011A, 2, 3, b"72", 0)
+    turned = as_file(UPRIGHT.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+    assert distance(read_image(turned), UPRIGHT) < 9
+    assert distance(read_image(as_file(UPRIGHT, exif=b"Exif\0\0junk")), UPRIGHT) == 0
+
+
+def test_two_of_the_largest_images_are_not_decoded_at_once():
+    large = Image.new("1", (12000, 12000))
+    with ThreadPoolExecutor(1) as thread:
+        with decoded(large):
+            second = thread.submit(read_image, claiming_to_be(12000, 12000))
+            assert distance(read_image(as_file(UPRIGHT)), UPRIGHT) == 0
+            assert not futures.wait([second], 0.2).done
+        assert "cannot be read" in str(second.exception())
 
 
 def test_an_array():

@@ -37,7 +37,7 @@ def plan_llama_8b(monkeypatch):
         gpu = SimpleNamespace(
             platform="gpu", device_kind="a card", compute_capability="9.0", memory_stats=lambda: stats
         )
-        return MemoryPlan(architecture, model, EngineConfig(model="any", **arguments), describe([gpu])).settle()
+        return MemoryPlan(architecture, [model], EngineConfig(model="any", **arguments), describe([gpu])).settle()
 
     return plan
 
@@ -98,9 +98,9 @@ def test_a_plan_says_what_would_be_refused_or_lowered():
 
 def test_the_plan_for_this_machine_is_what_the_engine_does(tiny_model, llm):
     report = plan_report(EngineConfig(model=tiny_model("llama3"), max_num_seqs=4, max_num_batched_tokens=32), None)
-    info, runner = llm._engine.info, llm._engine.runner
+    info, runner = llm._builder.info, llm._engine.runner
     assert (report.kv_cache_tokens, report.max_model_len) == (info.num_pages * info.page_size, info.max_model_len)
-    assert report.weight_bytes == sum(weight.nbytes for weight in runner._weights)
+    assert report.weight_bytes == sum(weight.nbytes for weight in runner.executor.stages[0].weights)
 
 
 def test_a_default_context_shrinks_to_the_cache_with_a_warning(open_llm, caplog):
@@ -113,7 +113,7 @@ def test_a_default_context_shrinks_to_the_cache_with_a_warning(open_llm, caplog)
 def test_the_cache_is_sized_in_bytes(open_llm):
     page_bytes = 2 * 2 * 3 * 16 * 8 * 4
     with open_llm(kv_cache_memory_bytes=20 * page_bytes + 1) as llm:
-        assert llm._engine.info.num_pages == 20
+        assert llm._builder.info.num_pages == 20
 
 
 @pytest.mark.parametrize(
@@ -135,5 +135,38 @@ def test_a_context_that_cannot_fit_is_refused(open_llm, arguments, message):
 def test_a_share_that_comes_too_late_for_the_allocator_is_not_believed(monkeypatch):
     monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
     build_mesh(1)
-    configure_jax(tensor_parallel_size=1, gpu_memory_utilization=0.3)
+    configure_jax(devices=1, gpu_memory_utilization=0.3)
     assert allocator_share() == 0.75
+
+
+def test_405b_in_bfloat16_takes_two_hosts_of_eight_h100s():
+    assert not plan_report(config_of("llama-3.1-405b", tensor_parallel_size=8), "h100-80gb").fits
+    sizes = {"tensor_parallel_size": 8, "pipeline_parallel_size": 2, "nnodes": 2}
+    report = plan_report(config_of("llama-3.1-405b", **sizes), "h100-80gb")
+    assert (report.fits, report.max_model_len, report.pipeline_layers) == (True, 131072, [63, 63])
+    assert report.weight_bytes == pytest.approx(405.85e9 * 2 / 16, rel=0.001)
+
+
+def test_the_tightest_stage_decides_and_replicas_add_up():
+    def report(**sizes):
+        return plan_report(config_of("llama-3.1-8b", pipeline_parallel_size=2, **sizes), "l4")
+
+    even, uneven, doubled = report(), report(pipeline_layers=[24, 8]), report(data_parallel_size=2)
+    assert uneven.kv_cache_tokens < even.kv_cache_tokens * 16 / 24
+    assert doubled.kv_cache_tokens == 2 * even.kv_cache_tokens
+    assert doubled.tokens_per_second_at_typical_length == 2 * even.tokens_per_second_at_typical_length
+    assert doubled.tokens_per_second_one_stream == even.tokens_per_second_one_stream
+
+
+def test_sliding_layers_let_gemma_hold_more_sequences_at_its_full_context():
+    def report(**arguments):
+        return plan_report(config_of("gemma-2-27b", tensor_parallel_size=4, **arguments), "a100-80gb")
+
+    sliding, full = report(), report(hf_overrides={"sliding_window": None})
+    assert sliding.max_model_len == 8192
+    assert sliding.concurrency_at_max_model_len / full.concurrency_at_max_model_len == pytest.approx(4 / 3, rel=0.02)
+
+
+@pytest.mark.parametrize(("model", "card", "devices"), [("llava-v1.6-34b", "rtx-a6000", 2), ("phi-3-vision", "l4", 4)])
+def test_vision_models_fit_with_their_encoders(model, card, devices):
+    assert plan_report(config_of(model, tensor_parallel_size=devices), card).shortfall is None

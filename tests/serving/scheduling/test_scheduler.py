@@ -1,5 +1,6 @@
 """The scheduler against a pretend device whose pages remember exactly which prefix was written to them."""
 
+import collections
 import dataclasses
 import zlib
 
@@ -57,7 +58,7 @@ class Simulation:
 
     def __init__(self, capacity, prefix_caching=True):
         self.capacity, self.scheduler = capacity, Scheduler(capacity, prefix_caching=prefix_caching)
-        self.cache, self.last_tokens, self.in_flight = {}, {}, []
+        self.cache, self.last_tokens, self.in_flight = {}, {}, collections.deque()
         self.features, self.tiles_encoded = {capacity.tile_slots * TILE_FEATURES: SEPARATOR}, 0
         self.outputs, self.scored, self.finished = {}, {}, set()
 
@@ -65,8 +66,10 @@ class Simulation:
         plan = self.scheduler.plan()
         assert plan.tokens == sum(chunk.end - chunk.start for chunk in plan.chunks) <= self.capacity.max_step_tokens
         assert len({chunk.slot for chunk in plan.chunks}) == len(plan.chunks) <= self.capacity.max_sequences
-        previous, self.in_flight = self.in_flight, self._run(plan)
-        for sequence, token in previous:
+        if plan.chunks:
+            self.in_flight.append(self._run(plan))
+        is_due = len(self.in_flight) >= (max(self.capacity.stages, 2) if plan.chunks else 1)
+        for sequence, token in self.in_flight.popleft() if is_due else ():
             if (number := sequence.request.id) in self.scheduler:
                 self.outputs.setdefault(number, []).append(token)
                 if self.scheduler.record(sequence, token):
@@ -92,6 +95,7 @@ class Simulation:
             self.scored.setdefault(sequence.request.id, []).extend(scored)
             context = seen_by_the_model(sequence.request, sequence.token_ids)[:end]
             if len(context) < end:
+                assert self.capacity.stages == 1
                 assert (start, end) == (len(context), len(context) + 1)
                 context.append(self.last_tokens[slot])
             contexts.append(context)
@@ -138,7 +142,9 @@ def capacities(draw):
     windows = draw(st.sampled_from([(None,), (None,), (5,), (1,), (8, None), (None, 6, 6)]))
     pages, slots = len(windows) * draw(st.integers(6, 16)), draw(st.integers(1, 6))
     tokens, tiles = slots + draw(st.integers(0, 12)), draw(st.integers(1, 4))
-    capacity = Capacity(pages, PAGE, 0, slots, tokens, windows, TILE_FEATURES, tiles)
+    capacity = Capacity(
+        pages, PAGE, 0, slots, tokens, windows, TILE_FEATURES, tiles, draw(st.sampled_from([1, 1, 2, 3]))
+    )
     return dataclasses.replace(capacity, max_model_len=capacity.longest_sequence(100))
 
 
@@ -223,3 +229,11 @@ def test_a_tile_is_encoded_once_however_its_image_is_cut_or_repeated():
         simulation.scheduler.add(make_request(number, prompt, 1))
     simulation.drain()
     assert simulation.tiles_encoded == 2 * 3
+
+
+def test_a_pipeline_has_an_equal_batch_in_flight_for_each_stage():
+    simulation = Simulation(Capacity(64, PAGE, 64, 6, 32, stages=3))
+    for number in range(6):
+        simulation.scheduler.add(make_request(number, [number + 1], 20))
+    batches = [[chunk.sequence.request.id for chunk in simulation.step().chunks] for _ in range(10)]
+    assert sorted(batches[-3:]) == [[0, 1], [2, 3], [4, 5]]

@@ -1,0 +1,100 @@
+"""What the control channel adds to a decode step across two hosts, both on this machine.
+
+    scripts/run python scripts/bench_control.py MODEL
+
+Both ranks load the model as a server's do. They then run one stream's decode steps in two ways, taking turns: with the
+leader sending each order, and with each rank making the same orders for itself, so that nothing is sent.
+"""
+
+import argparse
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from unittest import mock
+
+import numpy as np
+
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.serving.cluster import worker, workers
+from meshserve.serving.cluster.messages import Assignment
+from meshserve.serving.cluster.team import Team
+from meshserve.serving.config import EngineConfig
+
+STEPS, TURNS = 16, 30
+
+
+class TimingWorker(worker.Worker):
+    def run(self, rank: int, assignment: Assignment, config: EngineConfig, folder: ModelFolder) -> None:
+        from meshserve.serving.execution.orders import Forward, ReadOut, Rows
+        from meshserve.serving.execution.packing import StepLayout
+        from meshserve.serving.execution.startup import start_runner
+
+        team = Team(rank, range(2), self.progress)
+        team.meet(assignment, self.send, self.inbox.get)
+        runner, _ = start_runner(config, folder, team, self.progress)
+        executor, layout, numbers = runner.executor, StepLayout.of(1, runner.capacity), iter(range(1, sys.maxsize))
+        executor.warm_up()
+        step = layout.fields(packed := np.zeros(layout.size, np.int32))
+        step.positions[0], step.context_lens[0], step.query_starts[1] = 63, 64, 1
+        read_out = ReadOut([Rows(np.zeros((2, 1), np.int32), scored=False)])
+
+        def seconds_a_step(*, sent: bool) -> float:
+            team.gather(None)
+            started, pending, receives = time.perf_counter(), [], sent and rank
+            with mock.patch.object(team, "lead", team.lead if sent else lambda order: None):
+                for _ in range(STEPS):
+                    order = Forward(next(numbers), "decode", 1, packed, [], [])
+                    executor.forward(team.next_order() if receives else order)
+                    pending.append(executor.read_out(team.next_order() if receives else read_out))
+                    # As the engine does, it dispatches a step before it reads the one before.
+                    if len(pending) > 1:
+                        pending.pop(0)()
+                pending.pop()()
+            return (time.perf_counter() - started) / STEPS
+
+        _, *turns = [(seconds_a_step(sent=True), seconds_a_step(sent=False)) for _ in range(1 + TURNS)]
+        if not rank:
+            sent, unsent = (1000 * statistics.median(times) for times in zip(*turns, strict=True))
+            low, middle, high = statistics.quantiles([with_ / without - 1 for with_, without in turns])
+            print(
+                f"A step takes {sent:.1f} ms with its orders sent, and {unsent:.1f} ms without. "
+                f"Turn by turn, sending adds {middle:+.1%} (quartiles {low:+.1%} and {high:+.1%}).",
+                flush=True,
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        flags = f"-tp 2 --nnodes 2 --master-port {probe.getsockname()[1]} --port 0 --grpc-port 0"
+    small = "--max-num-seqs 1 --max-num-batched-tokens 32"
+    command = [
+        sys.executable,
+        __file__,
+        "--as-host",
+        "serve",
+        parser.parse_args().model,
+        *flags.split(),
+        *small.split(),
+    ]
+    with (
+        subprocess.Popen([*command, "--node-rank", "1"]),
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as leader,
+    ):
+        print(next(line for line in leader.stdout if line.startswith("A step")), end="")
+        leader.terminate()
+
+
+if "--as-worker" in sys.argv:
+    worker.main(TimingWorker)
+elif "--as-host" in sys.argv:
+    from meshserve.serving import cli
+
+    sys.argv.remove("--as-host")
+    workers.COMMAND = [sys.executable, __file__, "--as-worker"]
+    cli.main()
+else:
+    main()

@@ -1,0 +1,114 @@
+"""A TCP connection between two processes that have each shown the other that they know a secret."""
+
+import contextlib
+import hmac
+import secrets
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+from meshserve.serving.cluster.codec import decode, encode
+
+_GREETING, _NONCE_BYTES, _HANDSHAKE_SECONDS = b"meshserve control\n", 32, 10
+_SIZES = struct.Struct("!IQ")
+
+
+class WrongSecret(ConnectionError):
+    pass
+
+
+class Channel:
+    def __init__(self, connection: socket.socket, secret: str, *, accepted: bool) -> None:
+        self._socket, self._file = connection, connection.makefile("rb")
+        try:
+            self.own_address, self.peer_address = connection.getsockname()[0], connection.getpeername()[0]
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.settimeout(_HANDSHAKE_SECONDS)
+            self._shake_hands(secret.encode(errors="surrogateescape"), accepted)
+            # From here on, a watchdog bounds every wait.
+            connection.settimeout(None)
+        except OSError:
+            self.close()
+            raise
+
+    @classmethod
+    def connect(cls, address: tuple[str, int], secret: str) -> "Channel":
+        return cls(socket.create_connection(address, _HANDSHAKE_SECONDS), secret, accepted=False)
+
+    def send(self, message: Any) -> None:
+        """From one thread at a time."""
+        self.send_frame(frame(message))
+
+    def send_frame(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    def recv(self) -> Any:
+        sizes = _SIZES.unpack(self._read(_SIZES.size))
+        try:
+            return decode(*map(self._read, sizes))
+        except ValueError as error:
+            raise ConnectionError(str(error)) from None
+
+    def close(self) -> None:
+        """Also wakes a thread that is reading or writing."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._file.close()
+        self._socket.close()
+
+    def _shake_hands(self, secret: bytes, accepted: bool) -> None:
+        self._socket.sendall(_GREETING + (own := secrets.token_bytes(_NONCE_BYTES)))
+        if self._read(len(_GREETING)) != _GREETING:
+            raise ConnectionError("it is not meshserve's control port")
+        theirs = self._read(_NONCE_BYTES)
+        # With the side in it, a proof cannot be sent back as the other's.
+        self._socket.sendall(hmac.digest(secret, bytes([accepted]) + theirs + own, "sha256"))
+        expected = hmac.digest(secret, bytes([not accepted]) + own + theirs, "sha256")
+        if not hmac.compare_digest(self._read(len(expected)), expected):
+            raise WrongSecret("its secret is another")
+
+    def _read(self, size: int) -> bytes:
+        with contextlib.suppress(ValueError):
+            if len(data := self._file.read(size)) == size:
+                return data
+        raise ConnectionError("the connection has closed")
+
+
+def frame(message: Any) -> bytes:
+    text, blob = encode(message)
+    return _SIZES.pack(len(text), len(blob)) + text + blob
+
+
+class Outbox:
+    """Sends from a thread, so that a peer that has stopped reading holds up nobody."""
+
+    def __init__(self, send: Callable[[Any], None], on_failure: Callable[[], None]) -> None:
+        self._queue: SimpleQueue[Any] = SimpleQueue()
+        self.put = self._queue.put
+        self._thread = threading.Thread(
+            target=self._write, args=(send, on_failure), name="meshserve-outbox", daemon=True
+        )
+        self._thread.start()
+
+    def close(self, seconds: float) -> None:
+        """Gives what is waiting that long to leave."""
+        self._queue.put(None)
+        self._thread.join(seconds)
+
+    def _write(self, send: Callable[[Any], None], on_failure: Callable[[], None]) -> None:
+        try:
+            while (message := self._queue.get()) is not None:
+                send(message)
+                del message
+        except OSError:
+            pass  # The peer has gone, and whoever reads from it is about to say so.
+        except BaseException:
+            on_failure()
+            raise
+
+
+def listen(address: str, port: int) -> socket.socket:
+    return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)

@@ -1,0 +1,223 @@
+"""Starts every rank, passes commands and reports between them and the front end, and watches them."""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
+
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.serving.cluster.doorway import THE_HOST, RemoteHost
+from meshserve.serving.cluster.hosts import Hosts
+from meshserve.serving.cluster.messages import SERVE_WARM, Beat, Dump, Failure, Finding, Kill, Meeting, Stacks, Stop
+from meshserve.serving.cluster.router import Router
+from meshserve.serving.cluster.watchdog import BEAT_SECONDS, Clock, Watchdog
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.messages import Command, EngineError, EngineInfo, EngineLoad, RequestsLost, StepReport
+from meshserve.serving.progress import Status
+
+logger = logging.getLogger(__name__)
+
+# For the failure that caused a secondary one to be heard of, and for stacks to arrive.
+_GRACE_SECONDS = 1.5
+
+
+class RankSays(NamedTuple):
+    rank: int
+    name: str
+    message: Status | Finding
+
+
+Message = RankSays | EngineInfo | StepReport | RequestsLost | EngineError
+
+
+@dataclasses.dataclass
+class _Fault:
+    reason: str
+    secondary: bool
+    due: float
+    stacks_awaited: set[int]
+
+
+class Coordinator:
+    """Calls `receive` from its threads: with what ranks say, EngineInfo once all are ready, reports, and an error."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        folder: ModelFolder | None,
+        receive: Callable[[Message], object],
+        job: str = SERVE_WARM,
+    ) -> None:
+        if config.uses_ray:
+            from meshserve.serving.cluster.ray_hosts import fitted_to_cluster
+
+            config = fitted_to_cluster(config)
+        self._config, self._layout, self._receive, self._job = config, config.layout, receive, job
+        self.draining = False
+        self._clock = Clock()
+        self._events: SimpleQueue[tuple[int, Any]] = SimpleQueue()
+        # All by the replica's first rank.
+        self._watchdogs: dict[int, Watchdog] = {}
+        self._infos: dict[int, EngineInfo] = {}
+        self._faults: dict[int, _Fault] = {}
+        self._router: Router | None = None
+        self._routing = threading.RLock()
+        self._hosts = Hosts(config, folder, self._hear, lambda host: self._events.put((THE_HOST, host)))
+        self._thread = threading.Thread(target=self._supervise, name="meshserve-coordinator", daemon=True)
+        self._thread.start()
+
+    def send(self, command: Command) -> None:
+        if self._router is None:
+            self._hosts.send(0, command)
+            return
+        with self._routing:
+            for leader, part in self._router.route(command).items():
+                self._hosts.send(leader, part)
+
+    def dump_stacks(self) -> None:
+        self._events.put((THE_HOST, Dump(thaw=False)))
+
+    def close(self) -> None:
+        self._events.put((THE_HOST, Stop(None)))
+        # The garbage collector can run on any thread.
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    abandon = close
+
+    def _hear(self, rank: int, message: Any) -> None:
+        if not isinstance(message, StepReport):
+            self._events.put((rank, message))
+        elif self._router is None:
+            self._receive(message)
+        else:
+            with self._routing:
+                self._receive(self._router.merged(rank, message))
+
+    def _supervise(self) -> None:
+        reason = None
+        try:
+            self._watch()
+        except EngineError as error:
+            reason = str(error)
+        except Exception as error:
+            logger.exception("The coordinator failed.")
+            reason = f"the coordinator failed: {type(error).__name__}: {error}"
+        if reason:
+            self._receive(EngineError(reason))
+        self._hosts.close(reason)
+
+    def _watch(self) -> None:
+        started, next_beat = False, 0.0
+        while True:
+            if not started and (started := self._all_have_joined()):
+                self._start()
+            with contextlib.suppress(Empty):
+                rank, message = self._events.get(timeout=BEAT_SECONDS)
+                if isinstance(message, Stop):
+                    return
+                self._handle(rank, message)
+            if (now := self._clock()) >= next_beat:
+                next_beat, watchdogs = now + BEAT_SECONDS, self._watchdogs.values()
+                allowed = max((each.seconds_allowed for each in watchdogs), default=self._config.startup_seconds)
+                self._hosts.beat(Beat(allowed, self.draining))
+            if self._events.empty():
+                self._judge(now)
+
+    def _all_have_joined(self) -> bool:
+        missing, limit = self._hosts.missing(), self._config.startup_seconds
+        if missing and self._clock() > limit:
+            ranks = " and ".join(f"rank {number}" for number in missing)
+            remedy = (
+                "check that Ray has the devices free"
+                if self._config.uses_ray
+                else "check that it runs, and can reach master_addr"
+            )
+            raise EngineError(f"{ranks} (never heard from): did not join within {limit:g} s of start-up; {remedy}")
+        return not missing
+
+    def _start(self) -> None:
+        for team in map(self._layout.team_of, self._layout.ranks):
+            self._watchdogs[team[0]] = Watchdog(team, self._config, self._clock())
+        self._hosts.start(self._job)
+        for pid in self._hosts.workers.pids:
+            logger.info("Started engine process %d.", pid)
+
+    def _handle(self, rank: int, message: Any) -> None:
+        team = self._layout.team_of(max(rank, 0))
+        watchdog = self._watchdogs.get(team[0])
+        match message:
+            case RemoteHost():
+                self._hosts.admit(message)
+            case Dump():
+                self._dump_all(message)
+            case Failure(cause) if not (watchdog or self._infos):
+                raise EngineError(f"{self._hosts.name(rank)}: {cause} while waiting for the other hosts")
+            case _ if watchdog is None:
+                pass  # Its replica has been dropped.
+            case Status() | Finding():
+                if isinstance(message, Status):
+                    watchdog.hear(rank, message, self._clock())
+                self._receive(RankSays(rank, self._hosts.name(rank), message))
+            case Meeting():
+                for follower in team[1:]:
+                    self._hosts.send(follower, message)
+            case EngineInfo() if rank == team[0]:
+                watchdog.serve(message.device_kind)
+                self._infos[rank] = message
+                if len(self._infos) == self._layout.replicas:
+                    self._open()
+            case Stacks(text):
+                where = watchdog.statuses[rank].where
+                logger.warning("The stacks of %s, %s:\n%s", self._hosts.name(rank), where, text or "It did not answer.")
+                if fault := self._faults.get(team[0]):
+                    fault.stacks_awaited.discard(rank)
+            case Failure(cause, secondary, says_where):
+                where = "" if says_where else f" {watchdog.where(rank)}"
+                self._note(team[0], f"{self._hosts.name(rank)}: {cause}{where}", secondary and len(team) > 1)
+
+    def _dump_all(self, dump: Dump) -> None:
+        for watchdog in self._watchdogs.values():
+            for rank, status in watchdog.statuses.items():
+                logger.warning("%s was last heard from %s.", self._hosts.name(rank), status.where)
+                self._hosts.send(rank, dump)
+
+    def _open(self) -> None:
+        infos = self._infos.values()
+        if len(infos) > 1:
+            self._router = Router({leader: info.num_pages * info.page_size for leader, info in self._infos.items()})
+        longest, pages = min(info.max_model_len for info in infos), sum(info.num_pages for info in infos)
+        self._receive(dataclasses.replace(self._infos[0], max_model_len=longest, num_pages=pages))
+
+    def _note(self, leader: int, reason: str, secondary: bool = False, stuck: Iterable[int] = ()) -> None:
+        """The first failure of a replica is the one that is named, unless it was only an echo."""
+        if leader not in self._faults or (self._faults[leader].secondary and not secondary):
+            self._faults[leader] = _Fault(reason, secondary, self._clock() + _GRACE_SECONDS, set(stuck))
+            for rank in stuck:
+                self._hosts.send(rank, Dump(thaw=True))
+
+    def _judge(self, now: float) -> None:
+        for leader, watchdog in list(self._watchdogs.items()):
+            if leader not in self._faults and (verdict := watchdog.verdict(now)):
+                self._note(leader, f"{self._hosts.name(*verdict[0])}: {verdict[1]}", stuck=watchdog.statuses)
+            if (fault := self._faults.get(leader)) and (
+                now > fault.due or not (fault.secondary or fault.stacks_awaited)
+            ):
+                self._drop(leader, fault.reason)
+
+    def _drop(self, leader: int, reason: str) -> None:
+        team = self._watchdogs.pop(leader).statuses
+        if self._router is None or not self._watchdogs:
+            raise EngineError(reason)
+        logger.error("%s. The other %d replica(s) go on.", reason, len(self._watchdogs))
+        with self._routing:
+            self._receive(RequestsLost(self._router.drop(leader), reason))
+            self._receive(self._router.merged(leader, StepReport([], EngineLoad(), {})))
+        in_use = {self._layout.host_of(rank) for other in self._watchdogs.values() for rank in other.statuses}
+        for rank in team:
+            self._hosts.send(rank, Kill())
+        for host in set(map(self._layout.host_of, team)) - in_use:
+            self._hosts.dismiss(host, reason)

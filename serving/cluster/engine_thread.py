@@ -1,0 +1,83 @@
+"""An engine on a thread of this process, with a watchdog on another. An interrupt reaches neither."""
+
+import contextlib
+import logging
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.serving.cluster.team import Team
+from meshserve.serving.cluster.watchdog import BEAT_SECONDS, Clock, Watchdog, failure_of
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.messages import Command, EngineError, Shutdown
+from meshserve.serving.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+
+class EngineThread:
+    """Calls `receive` as a `Coordinator` does, but with the very exception if the engine cannot start."""
+
+    def __init__(self, config: EngineConfig, folder: ModelFolder, receive: Callable[[Any], object]) -> None:
+        self._config, self._receive, self._progress = config, receive, Progress()
+        self._commands: SimpleQueue[Command] = SimpleQueue()
+        self.send = self._commands.put
+        self._clock, self._over = Clock(), threading.Event()
+        self._watchdog = Watchdog([0], config, self._clock())
+        self._thread = threading.Thread(target=self._run, args=(folder,), name="meshserve-engine", daemon=True)
+        self._thread.start()
+        threading.Thread(target=self._watch, name="meshserve-watchdog", daemon=True).start()
+
+    def abandon(self) -> None:
+        """Has it stop at its next chance."""
+        self._progress.abandoned = True
+        self.send(Shutdown())
+
+    def close(self) -> None:
+        """Returns when the devices are free, or the engine has hung."""
+        self.send(Shutdown())
+        # The garbage collector can run on any thread.
+        if threading.current_thread().name in ("meshserve-engine", "meshserve-watchdog"):
+            return
+        if not self._over.wait(1):
+            logger.info("Waiting for the step or compile in progress to end.")
+            self._over.wait()
+
+    def _run(self, folder: ModelFolder) -> None:
+        started = False
+        try:
+            from meshserve.serving.engine import Engine
+            from meshserve.serving.execution.startup import start_runner
+
+            self.runner, info = start_runner(self._config, folder, Team(), self._progress)
+            with contextlib.closing(self.runner.executor):
+                self._progress.enter(None)
+                self._watchdog.serve(info.device_kind)
+                self._receive(info)
+                started = True
+                Engine(self.runner, info, self._config).run(self._commands, self._receive)
+        except Exception as error:
+            if started and not self._progress.abandoned:
+                self._fail(failure_of(error, self._progress.status).cause)
+            elif not started:
+                self._receive(error)
+        finally:
+            self._over.set()
+
+    def _watch(self) -> None:
+        while not self._over.wait(BEAT_SECONDS):
+            self._watchdog.hear(0, self._progress.status, now := self._clock())
+            if verdict := self._watchdog.verdict(now):
+                frame = sys._current_frames().get(self._thread.ident or 0)
+                logger.error("The engine is stuck here:\n%s", "".join(traceback.format_stack(frame)))
+                self._fail(verdict[1])
+                self.abandon()
+                self._over.set()
+
+    def _fail(self, cause: str) -> None:
+        self._receive(EngineError(f"rank 0 ({socket.gethostname()}): {cause}"))

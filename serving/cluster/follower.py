@@ -1,0 +1,134 @@
+"""What every host but the first does: join the coordinator, run the workers that it asks for, and watch it in turn."""
+
+import contextlib
+import logging
+import signal
+import socket
+import threading
+import time
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.serving.cluster.channel import Channel, Outbox, WrongSecret
+from meshserve.serving.cluster.doorway import SECRET_VARIABLE, THE_HOST, shared_secret
+from meshserve.serving.cluster.facts import facts_of
+from meshserve.serving.cluster.messages import Beat, Dump, Failure, Hello, Stacks, Stop
+from meshserve.serving.cluster.watchdog import BEAT_SECONDS, Clock
+from meshserve.serving.cluster.workers import Workers
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.messages import EngineError
+from meshserve.serving.progress import Status
+
+logger = logging.getLogger(__name__)
+
+# The coordinator's own verdict says more, so it is given time to arrive.
+_GRACE_SECONDS = 3
+# A job's hosts are all signalled at about the same time. One then stays for as long as the first is draining.
+_SIGNAL_SKEW_SECONDS = 2
+
+
+def follow(config: EngineConfig, folder: ModelFolder | None) -> None:
+    """For the command line, on its main thread."""
+    follower = Follower(config, folder, shared_secret())
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda number, _: follower.events.put(signal.Signals(number)))
+    follower.run()
+
+
+class Follower:
+    def __init__(self, config: EngineConfig, folder: ModelFolder | None, secret: str) -> None:
+        self._config, self._folder, self._secret, self._clock = config, folder, secret, Clock()
+        self._ranks = [rank for rank in config.layout.ranks if config.layout.host_of(rank) == config.node_rank]
+        self._name = f"rank {self._ranks[0]} ({socket.gethostname()})"
+        self._leader = f"rank 0 ({config.master_addr})"
+        self._status = Status("waiting for the other hosts")
+        self.events: SimpleQueue[Any] = SimpleQueue()
+
+    def run(self) -> None:
+        """Returns when the coordinator stops in good order. Raises EngineError otherwise."""
+        with contextlib.closing(self._join()) as channel:
+            self._outbox = Outbox(channel.send, channel.close)
+            self._outbox.put(Hello(self._config.node_rank, socket.gethostname(), facts_of(self._config, self._folder)))
+            self._workers = Workers(self._config, self._folder, self._pass_up)
+            threading.Thread(target=self._pass_down, args=(channel,), name="meshserve-host", daemon=True).start()
+            with contextlib.closing(self._workers):
+                self._watch()
+
+    def _join(self) -> Channel:
+        address, limit = (self._config.master_addr, self._config.master_port), self._config.startup_seconds
+        logger.info("Joining %s on port %d.", self._leader, address[1])
+        while True:
+            try:
+                return Channel.connect(address, self._secret)
+            except WrongSecret:
+                raise EngineError(f"{self._name}: refused while joining: {SECRET_VARIABLE} is not rank 0's") from None
+            except OSError as error:
+                if self._clock(at_most=None) > limit:
+                    raise EngineError(
+                        f"{self._leader}: no answer on port {address[1]} within {limit:g} s of start-up ({error})"
+                    ) from None
+            with contextlib.suppress(Empty):
+                if (number := self.events.get(timeout=BEAT_SECONDS)) != signal.SIGUSR1:
+                    raise EngineError(f"{self._name}: stopped by {number.name} while joining")
+
+    def _pass_up(self, rank: int, message: Any) -> None:
+        if isinstance(message, Status):
+            self._status = message
+        elif isinstance(message, Stacks):
+            logger.warning(
+                "The stacks of rank %d, %s:\n%s", rank, self._status.where, message.text or "It did not answer."
+            )
+        self._outbox.put((rank, message))
+
+    def _pass_down(self, channel: Channel) -> None:
+        try:
+            while True:
+                rank, message = channel.recv()
+                if rank == THE_HOST:
+                    self.events.put(message)
+                else:
+                    self._workers.send(rank, message)
+        except Exception as error:
+            self.events.put(error)
+
+    def _watch(self) -> None:
+        beat, heard_at = Beat(self._config.startup_seconds, draining=False), self._clock()
+        signalled: tuple[signal.Signals, float] | None = None
+        while True:
+            with contextlib.suppress(Empty):
+                match event := self.events.get(timeout=BEAT_SECONDS):
+                    case Beat():
+                        beat, heard_at = event, self._clock()
+                    case Stop(None):
+                        return
+                    case Stop(reason):
+                        raise EngineError(reason)
+                    case ConnectionError():
+                        raise EngineError(f"{self._leader}: its connection closed {self._status.where}")
+                    case Exception():
+                        raise EngineError(f"{self._name}: failed {self._status.where}: {event!r}")
+                    case signal.SIGUSR1:
+                        self._dump()
+                    case _ if signalled:
+                        self._leave(event)
+                    case _:
+                        signalled = event, self._clock()
+            now = self._clock()
+            if signalled and not beat.draining and now - signalled[1] > _SIGNAL_SKEW_SECONDS:
+                self._leave(signalled[0])
+            if now - heard_at > beat.seconds + _GRACE_SECONDS:
+                self._dump()
+                time.sleep(0.5)
+                raise EngineError(f"{self._leader}: no answer for {beat.seconds:g} s {self._status.where}")
+
+    def _dump(self) -> None:
+        for rank in self._ranks:
+            self._workers.send(rank, Dump(thaw=False))
+
+    def _leave(self, number: signal.Signals) -> None:
+        cause = f"stopped by {number.name} {self._status.where}"
+        for rank in self._ranks:
+            self._outbox.put((rank, Failure(cause)))
+        self._outbox.close(1)
+        raise EngineError(f"{self._name}: {cause}")

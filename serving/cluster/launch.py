@@ -1,0 +1,51 @@
+"""Starts an engine wherever its settings put it, for a caller who waits until it is ready."""
+
+import threading
+from queue import SimpleQueue
+from typing import Any
+
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.serving.cluster.coordinator import Coordinator, RankSays
+from meshserve.serving.cluster.engine_thread import EngineThread
+from meshserve.serving.cluster.messages import SERVE
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.frontend import Frontend
+from meshserve.serving.inputs.requests import RequestBuilder
+from meshserve.serving.inputs.tokenizer import Tokenizer
+
+
+def launch(config: EngineConfig, folder: ModelFolder) -> tuple[EngineThread | Coordinator, Frontend]:
+    if config.node_rank:
+        raise ValueError("an LLM is always rank 0; on the other hosts, run `meshserve serve` with --node-rank")
+    tokenizer, inbox = Tokenizer.open(config, folder), _Inbox()
+    # JAX aborts a process whose peer fails, so one that has peers is never the caller's.
+    alone = len(config.layout.ranks) == 1 and not config.uses_ray
+    engine = EngineThread(config, folder, inbox) if alone else Coordinator(config, folder, inbox, SERVE)
+    try:
+        if isinstance(info := inbox.early.get(), Exception):
+            raise info
+        frontend = Frontend(RequestBuilder(config, folder, tokenizer, info), engine.send)
+    except BaseException:
+        engine.abandon()
+        raise
+    inbox.deliver_to(frontend)
+    return engine, frontend
+
+
+class _Inbox:
+    """Keeps the engine's messages until there is a front end for them."""
+
+    def __init__(self) -> None:
+        self.early: SimpleQueue[Any] = SimpleQueue()
+        self._deliver, self._lock = self.early.put, threading.Lock()
+
+    def __call__(self, message: Any) -> None:
+        if not isinstance(message, RankSays):
+            with self._lock:
+                self._deliver(message)
+
+    def deliver_to(self, frontend: Frontend) -> None:
+        with self._lock:
+            while not self.early.empty():
+                frontend.receive(self.early.get())
+            self._deliver = frontend.receive  # type: ignore[assignment]

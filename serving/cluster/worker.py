@@ -1,0 +1,103 @@
+"""A rank's process. It holds nothing that must be saved, so it is ended by being killed."""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+from tqdm import tqdm
+
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.serving.cluster.messages import EXAMINE, SERVE_WARM, Assignment
+from meshserve.serving.cluster.team import Team
+from meshserve.serving.cluster.watchdog import BEAT_SECONDS, failure_of
+from meshserve.serving.cluster.workers import SIGNALS_FOR_THE_PARENT, STACKS_SIGNAL
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.console import show_logs
+from meshserve.serving.progress import Progress
+
+
+class Worker:
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._sending = connection, threading.Lock()
+        self.progress = Progress()
+        self.inbox: SimpleQueue[Any] = SimpleQueue()
+
+    def main(self) -> None:
+        threading.excepthook = lambda raised: self._fail(raised.exc_value)
+        for work in (self._listen, self._beat):
+            threading.Thread(target=work, name=f"meshserve{work.__name__}", daemon=True).start()
+        try:
+            self.run(*self.inbox.get())
+        except BaseException as error:
+            self._fail(error)
+        # Leaving would break the peers' collectives, whose errors could then be taken for the cause.
+        threading.Event().wait()
+
+    def run(self, rank: int, assignment: Assignment, config: EngineConfig, folder: ModelFolder) -> None:
+        team = Team(rank, config.layout.team_of(rank), self.progress)
+        if team.size > 1:
+            team.meet(assignment, self.send, self.inbox.get)
+        if assignment.job == EXAMINE:
+            from meshserve.serving.doctor.checks import examine
+
+            for finding in examine(config, folder, team, self.progress):
+                self.send(finding)
+            self.progress.enter(None)
+            return
+
+        from meshserve.serving.engine import Engine
+        from meshserve.serving.execution.startup import start_runner
+
+        runner, info = start_runner(config, folder, team, self.progress)
+        if assignment.job == SERVE_WARM or team.size > 1:
+            runner.executor.warm_up()
+        self.progress.enter(None)
+        self.send(self.progress.status)
+        self.send(info)
+        if team.index:
+            runner.executor.follow()
+        Engine(runner, info, config).run(self.inbox, self.send)
+
+    def send(self, message: Any) -> None:
+        # If the parent has gone, `_listen` is about to end this process.
+        with self._sending, contextlib.suppress(OSError):
+            self._connection.send(message)
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self.inbox.put(self._connection.recv())
+        # The main thread may be deep in a load, a compile or a collective.
+        os._exit(1)
+
+    def _beat(self) -> None:
+        while True:
+            self.send(self.progress.status)
+            time.sleep(BEAT_SECONDS)
+
+    def _fail(self, error: BaseException | None) -> None:
+        self.send(failure_of(error, self.progress.status))
+
+
+def main(kind: type[Worker] = Worker) -> None:
+    connection, stacks = map(int, sys.argv[-2:])
+    for number in SIGNALS_FOR_THE_PARENT:
+        signal.signal(number, signal.SIG_IGN)
+    # Written by the signal's own handler, so it works even if a thread never lets go of the interpreter.
+    faulthandler.register(STACKS_SIGNAL, stacks)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [STACKS_SIGNAL])
+    show_logs()
+    # Its own lock is a semaphore, which would be left behind when this process is killed.
+    tqdm.set_lock(threading.RLock())
+    kind(Connection(connection)).main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""What each rank finds out about its devices, its links and its storage."""
+
+import functools
+import itertools
+import logging
+import logging.handlers
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from meshserve.kernels_pallas import trial
+from meshserve.kernels_pallas.cases import random_case
+from meshserve.kernels_pallas.choice import choose_attention
+from meshserve.kernels_pallas.paged import PagedAttention, ScoreRule
+from meshserve.model.architecture import read_architecture
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.checkpoints.orbax_files import WEIGHTS
+from meshserve.model.checkpoints.readers import Readers
+from meshserve.model.layers.weight import Placement
+from meshserve.serving.cluster.messages import Finding
+from meshserve.serving.cluster.team import Team
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.console import SLOW_BYTES_PER_SECOND
+from meshserve.serving.execution.kernels import choose_kernels
+from meshserve.serving.execution.link import all_reduce_timer
+from meshserve.serving.execution.runtime import UNUSED_GPU_REMEDY, start_jax, unused_gpus
+from meshserve.serving.planning.devices import GIB, Device
+from meshserve.serving.planning.plan import choose_dtype
+from meshserve.serving.planning.present import describe
+from meshserve.serving.progress import COMPILING, Progress
+from meshserve.sharding.mesh import build_mesh, imagined_mesh, stage_meshes
+
+# Llama-3.1-8B's, for when no model is named.
+_USUAL_HEADS = {"heads": 32, "kv_heads": 8, "head_dim": 128}
+# With two a layer, an all-reduce slower than this takes longer than a GPU's whole step.
+_SLOW_LINK_SECONDS = 100e-6
+_READ_SECONDS, _STALL_SECONDS, _BAND_BYTES = 4, 10, 8 << 20
+
+
+def examine(config: EngineConfig, folder: ModelFolder | None, team: Team, progress: Progress) -> Iterator[Finding]:
+    # A server may be using the GPUs.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    start_jax(config, team)
+    # All of a replica's devices, as if they were one stage. With no sizes given, all that there are.
+    layout = replace(config.layout, tensor=config.layout.tensor * config.layout.stages, stages=1)
+    (mesh,) = stage_meshes(layout) if layout.devices > 1 else [build_mesh(jax.device_count())]
+    device = describe(mesh.local_devices)
+    memory = f"{device.memory_bytes / GIB:.1f} GiB" if device.memory_bytes else "unknown memory"
+    yield Finding(
+        "Devices", f"{len(mesh.local_devices)} x {device.name}, with {memory} {'in all' if device.is_cpu else 'each'}"
+    )
+    if count := unused_gpus():
+        yield Finding("GPUs", f"THIS HOST HAS {count} NVIDIA GPU(S), BUT JAX RUNS ON THE CPU", UNUSED_GPU_REMEDY)
+
+    if mesh.size > 1:
+        yield _link(mesh, device, team, progress)
+    progress.enter("checking the kernels")
+    yield from _kernels(config, folder, mesh.local_devices[0], device)
+    if folder:
+        progress.enter("reading the model's files")
+        yield _storage(folder)
+
+
+def _link(mesh: Mesh, device: Device, team: Team, progress: Progress) -> Finding:
+    size = (2 if device.is_cpu else 32) << 20
+    progress.enter(COMPILING)
+    timers = all_reduce_timer(mesh, 4096), all_reduce_timer(mesh, size, in_a_row=1)
+    team.gather(None)
+    progress.enter("timing the link")
+    latency, large = (timer() for timer in timers)
+    text = (
+        f"an all-reduce over {mesh.size} devices takes {1000 * latency:.3g} ms, and moves {size / large / 1e9:.3g} GB/s"
+    )
+    slow = latency > _SLOW_LINK_SECONDS and not device.is_cpu
+    remedy = "keep tensor_parallel_size within a fast link, and use pipeline_parallel_size across the rest"
+    return Finding("Link", text, remedy if slow else None)
+
+
+def _kernels(config: EngineConfig, folder: ModelFolder | None, on: jax.Device, device: Device) -> Iterator[Finding]:
+    said = logging.handlers.BufferingHandler(capacity=100)
+    trial.logger.addHandler(said)
+    trial.logger.propagate = False
+    if folder:
+        architecture = read_architecture(folder, config.quantization)
+        dtype = choose_dtype(config.dtype, architecture, folder.config, device)
+        model = architecture.declare(Placement(imagined_mesh(config.tensor_parallel_size), dtype))
+        attention = choose_kernels([model], config, on)
+    else:
+        dtype = jax.numpy.dtype("float32" if device.is_cpu else "float16")
+        rules = [ScoreRule(scale=_USUAL_HEADS["head_dim"] ** -0.5)]
+        attention = choose_attention(config.attention_backend, on, rules, dtype=dtype, page_size=16, **_USUAL_HEADS)
+    for record in said.buffer:
+        subject, colon, text = record.getMessage().partition(": ")
+        remedy = "XLA takes over, more slowly; report this output, and try the newest NVIDIA driver"
+        if colon:
+            yield Finding(subject, text.removesuffix("."), remedy if record.levelno >= logging.WARNING else None)
+
+    with jax.default_device(on):
+        error = _distance_from_numpy(attention, dtype)
+    remedy = "this device or its driver computes wrongly; try another, and report this output"
+    yield Finding(
+        "Kernel check", f"attention is within {error:.1e} of NumPy's", None if error < trial.TOLERANCE else remedy
+    )
+
+
+def _distance_from_numpy(attention: PagedAttention, dtype: np.dtype) -> float:
+    length, rule = 100, ScoreRule(scale=0.125)
+    case = random_case([length], heads=1, kv_heads=1, head_dim=64, dtype=dtype)
+    got = jax.jit(attention.decode, static_argnums=3)(*case, rule)
+    keys, values = (np.asarray(pool, float)[case.rows.page_table[0]].reshape(-1, 64)[:length] for pool in case.cache)
+    weights = np.exp(rule.scale * keys @ np.asarray(case.queries, float).ravel())
+    return float(np.abs(np.asarray(got, float).ravel() - weights @ values / weights.sum()).max())
+
+
+def _storage(folder: ModelFolder) -> Finding:
+    patterns = "*.safetensors", "*.bin", f"{WEIGHTS}/*/*/[0-9]*"
+    sizes = {file: file.stat().st_size for pattern in patterns for file in sorted(folder.path.glob(pattern))}
+    if not sizes:
+        return Finding("Storage", f"not timed, as {folder.path} holds no weights")
+    bands = (
+        (file, at, min(_BAND_BYTES, size - at)) for file, size in sizes.items() for at in range(0, size, _BAND_BYTES)
+    )
+    started = time.monotonic()
+
+    def read(file: Path, offset: int, size: int) -> None:
+        with open(file, "rb") as opened:
+            # Or this would time the page cache.
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(opened.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
+        for start in range(offset, offset + size, 1 << 20):
+            if time.monotonic() - started < _READ_SECONDS:
+                readers.fill(file, [(start, memoryview(bytearray(min(1 << 20, offset + size - start))))])
+
+    try:
+        with Readers(_STALL_SECONDS) as readers:
+            while time.monotonic() - started < _READ_SECONDS and (some := list(itertools.islice(bands, 32))):
+                for job in [readers.submit(band[0], functools.partial(read, *band)) for band in some]:
+                    readers.wait(job)
+    except OSError as error:
+        return Finding("Storage", str(error).partition(";")[0], "check the mount, or copy the model to a local disk")
+    rate = readers.bytes_read / (time.monotonic() - started)
+    seconds = sum(sizes.values()) / max(rate, 1)
+    text = f"{rate / 1e6:,.0f} MB/s, so the model's {sum(sizes.values()) / 1e9:.3g} GB take about {seconds:,.0f} s"
+    return Finding(
+        "Storage", text, "copy the model to a local disk" if rate < SLOW_BYTES_PER_SECOND and seconds > 30 else None
+    )

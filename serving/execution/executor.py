@@ -1,0 +1,100 @@
+"""Carries out orders on this process's share of a replica, and keeps the replica's other ranks doing the same."""
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from meshserve.serving.cluster.team import Team
+from meshserve.serving.execution.buckets import Buckets
+from meshserve.serving.execution.handoff import Handoff
+from meshserve.serving.execution.orders import Forward, Outcome, ReadOut
+from meshserve.serving.execution.stage import Stage
+from meshserve.serving.progress import COMPILING, Progress
+
+# Waits for a step. Steps must be waited for in order.
+Pending = Callable[[], list[Outcome]]
+
+
+class Executor:
+    def __init__(
+        self,
+        stages: list[Stage | None],
+        handoffs: list[Handoff],
+        buckets: Buckets,
+        team: Team,
+        reporter: int,
+        progress: Progress,
+    ) -> None:
+        """A stage that is on other hosts is None. `reporter` is the team's first member that has the last stage."""
+        self.stages = [stage for stage in stages if stage]
+        self._all_stages, self._handoffs, self._buckets = stages, handoffs, buckets
+        self._team, self._reporter, self._progress = team, reporter, progress
+        self._number = 0
+        self._finished: Array | None = None
+
+    def forward(self, order: Forward) -> None:
+        with self._progress.order(f"{order.step} step {order.number}"):
+            self._team.lead(order)
+            if order.number != self._number + 1:
+                raise RuntimeError(f"step {self._number + 1} was skipped")
+            self._number, x = order.number, None
+            for stage, handoff in zip(self._all_stages, [*self._handoffs, None], strict=True):
+                x = stage.forward(order, x) if stage else x
+                x = handoff(x, order.size) if handoff else x
+            self._finished = x
+
+    def read_out(self, order: ReadOut) -> Pending:
+        last, finished = self._all_stages[-1], self._finished
+        with self._progress.order():
+            self._team.lead(order)
+            outcomes = [last.read_out(rows) for rows in order.batches] if last else []
+        # Started now, the copies do not queue behind the next step.
+        jax.copy_to_host_async(outcomes)
+
+        def wait() -> list[Outcome]:
+            # Even in a step that gives no token, or a long prompt would be queued whole.
+            jax.block_until_ready(finished)
+            read = jax.tree.map(np.asarray, outcomes)
+            if self._reporter:
+                read = self._team.report(read, self._reporter)
+            self._progress.finish_step()
+            return read
+
+        return wait
+
+    def follow(self) -> None:
+        """What every rank but the leader does, for good."""
+        pending: SimpleQueue[Pending] = SimpleQueue()
+
+        def wait_for_steps() -> None:
+            while True:
+                pending.get()()
+
+        threading.Thread(target=wait_for_steps, name="meshserve-results", daemon=True).start()
+        while True:
+            if isinstance(order := self._team.next_order(), Forward):
+                self.forward(order)
+            else:
+                pending.put(self.read_out(order))
+
+    def warm_up(self) -> None:
+        """After this, no request causes a compile."""
+        with self._progress.during(COMPILING):
+            for stage in self.stages:
+                stage.programs.compile_all()
+            for handoff in self._handoffs:
+                handoff.compile({*self._buckets.rows, *self._buckets.tokens})
+        # A collective gives up on a peer that comes to its first use late.
+        self._team.gather(None)
+        with self._progress.during("opening the links between stages"):
+            for handoff in self._handoffs:
+                handoff.open()
+        self._team.gather(None)
+
+    def close(self) -> None:
+        for stage in self.stages:
+            stage.close()

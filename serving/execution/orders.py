@@ -1,0 +1,55 @@
+"""A step as the devices see it. Every rank of a replica is given the same orders, and needs nothing else. No JAX."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class SlotSetup(NamedTuple):
+    slot: int
+    # By group, the pages found in the prefix cache. Empty if there were none.
+    pages: list[np.ndarray]
+    # The slot's marks and biases, if its sampling uses them.
+    history: list[np.ndarray]
+
+
+class TileBatch(NamedTuple):
+    pixels: np.ndarray
+    slots: np.ndarray
+
+
+class Forward(NamedTuple):
+    """Runs the model. A `ReadOut` follows."""
+
+    number: int
+    # "prefill" or "decode", and its bucket.
+    step: str
+    size: int
+    packed: np.ndarray
+    setups: list[SlotSetup]
+    tiles: list[TileBatch]
+
+
+class Rows(NamedTuple):
+    """Positions whose logits are needed."""
+
+    # Each one's index among the step's tokens, and below it the slot that keeps its token.
+    picked: np.ndarray
+    scored: bool
+    # The tokens that stand there, in a prompt. None to choose them.
+    token_ids: np.ndarray | None = None
+    # None if every row is greedy.
+    settings: np.ndarray | None = None
+    masks: np.ndarray | None = None
+
+
+class ReadOut(NamedTuple):
+    batches: list[Rows]
+
+
+class Outcome(NamedTuple):
+    """Of one batch of rows, on the devices or read back."""
+
+    token_ids: Any
+    # The columns of `Scores`, or none.
+    scores: list[Any]

@@ -1,0 +1,79 @@
+"""One stage's weights, state and programs. Nothing here waits for the devices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from meshserve.model.text.decoder import Decoder
+from meshserve.serving.constraints.masks import mask_words
+from meshserve.serving.execution.buckets import Buckets
+from meshserve.serving.execution.orders import Forward, Outcome, Rows, SlotSetup
+from meshserve.serving.execution.programs import Programs
+from meshserve.serving.execution.steps import DeviceState, Steps
+from meshserve.serving.progress import Progress
+from meshserve.sharding.mesh import sharding
+
+
+class Stage:
+    def __init__(self, model: Decoder, steps: Steps, buckets: Buckets, progress: Progress) -> None:
+        self.programs, self._steps = Programs(steps, buckets, progress), steps
+        self.weights, self._head_weights, self._vision_weights = map(jax.tree.leaves, (model, model.head, model.vision))
+        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding), steps.state_shapes)
+        self._model_state, self._last_tokens, self._history = zeros
+        # By size, masks that allow everything, which stay on the devices.
+        self._no_masks: dict[int, Array] = {}
+
+    @property
+    def state(self) -> DeviceState:
+        return DeviceState(self._model_state, self._last_tokens, self._history)
+
+    def forward(self, order: Forward, incoming: Array | None) -> Array:
+        """Takes the hidden states of the stage before, and gives its own. The last gives only something to wait for."""
+        for setup in order.setups:
+            self._set_up_slot(setup)
+        for batch in order.tiles if self._steps.is_first else ():
+            encode = self.programs.get("encode", len(batch.slots))
+            features = encode(self._model_state.features, self._vision_weights, *batch)
+            self._model_state = self._model_state._replace(features=features)
+        source = self._last_tokens if incoming is None else incoming
+        forward = self.programs.get(order.step, order.size)
+        self._model_state, output = forward(self._model_state, self.weights, source, order.packed)
+        # Pallas's interpreter runs programs of its own, which would wait forever behind any queued after this one.
+        return output.block_until_ready() if self._steps.interpreted else output
+
+    def read_out(self, rows: Rows) -> Outcome:
+        size = rows.picked.shape[1]
+        self._last_tokens, token_ids, logits = self.programs.get("pick", size)(
+            self._last_tokens, self._head_weights, self._model_state.hidden, rows.picked
+        )
+        if rows.token_ids is not None:
+            token_ids = rows.token_ids
+        elif rows.settings is not None:
+            masks = self._allowing_all(size) if rows.masks is None else rows.masks
+            (self._last_tokens, self._history), token_ids = self.programs.get("sample", size)(
+                (self._last_tokens, self._history), logits, rows.settings, masks
+            )
+        return Outcome(token_ids, [*self.programs.get("score", size)(logits, token_ids)] if rows.scored else [])
+
+    def close(self) -> None:
+        for array in jax.tree.leaves((self.weights, self.state, self._no_masks)):
+            if not array.is_deleted():
+                array.delete()
+
+    def _set_up_slot(self, setup: SlotSetup) -> None:
+        slot = np.int32(setup.slot)
+        if setup.pages:
+            tables = self._model_state.page_tables
+            rows = [np.pad(pages, (0, tables[0].shape[1] - len(pages))) for pages in setup.pages]
+            tables = self.programs.get("set_pages")(tables, slot, *rows)
+            self._model_state = self._model_state._replace(page_tables=tables)
+        if setup.history and self._steps.is_last:
+            self._history = self.programs.get("set_history")(self._history, slot, *setup.history)
+
+    def _allowing_all(self, size: int) -> Array:
+        if size not in self._no_masks:
+            masks = np.full((size, mask_words(self._steps.vocab_size)), 0xFFFFFFFF, np.uint32)
+            placed = sharding(self._steps.mesh)
+            self._no_masks[size] = jax.make_array_from_callback(masks.shape, placed, masks.__getitem__)
+        return self._no_masks[size]

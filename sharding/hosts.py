@@ -1,0 +1,39 @@
+"""Joins several processes' devices into one JAX. It leans on JAX's private parts, and no other file here does."""
+
+import functools
+import os
+
+import jax
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
+
+# JAX answers its own timeouts by aborting, naming nobody, so they are put beyond the watchdog's.
+_NEVER_SECONDS = 7 * 24 * 3600
+
+
+def has_started() -> bool:
+    return xla_bridge.backends_are_initialized()
+
+
+def use_only(devices: range) -> None:
+    """Of this host's GPUs. Call it before JAX starts."""
+    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, devices)))
+
+
+def join(leader: tuple[str, int], own_address: str, index: int, count: int) -> None:
+    """Returns once all `count` processes have called it."""
+    # It would swallow SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)
+    # Shared autotuning waits for every process to compile the same program, and the stages' programs differ.
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
+    address = f"[{leader[0]}]:{leader[1]}" if ":" in leader[0] else f"{leader[0]}:{leader[1]}"
+    jax.distributed.initialize(
+        address, count, index, cluster_detection_method="deactivate", coordinator_bind_address=address,
+        initialization_timeout=_NEVER_SECONDS, heartbeat_timeout_seconds=_NEVER_SECONDS,
+    )  # fmt: skip
+    # Gloo would listen on whatever the host's name resolves to, which is often an address that no peer can reach.
+    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=own_address)
+    xla_bridge.register_backend_factory("cpu", functools.partial(xla_bridge.make_cpu_client, gloo), fail_quietly=False)
+    jax.devices()
+    # Only process 0 writes to the compilation cache, which would leave every other host to start cold.
+    distributed.global_state.process_id = 0
