@@ -31,8 +31,8 @@ class TimingWorker(worker.Worker):
         from meshserve.serving.execution.packing import StepLayout
         from meshserve.serving.execution.startup import start_runner
 
-        team = Team(rank, range(2), self.progress)
-        team.meet(assignment, self.send, self.inbox.get)
+        team = Team(rank, range(2), self.progress, self.send)
+        team.meet(assignment, self.inbox.get)
         runner, _ = start_runner(config, folder, team, self.progress)
         executor, layout, numbers = runner.executor, StepLayout.of(1, runner.capacity), iter(range(1, sys.maxsize))
         executor.warm_up()

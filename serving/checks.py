@@ -30,6 +30,11 @@ def boolean(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def plain_text(text: str) -> str:
+    """Also of an enum's member, or of NumPy's string."""
+    return str.__str__(text)
+
+
 def items(name: str, value: Any, most: float = math.inf) -> list[Any]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise ValueError(f"{name} must be a list, not {reprlib.repr(value)}")

@@ -23,12 +23,13 @@ from meshserve.serving.messages import (
     TokenUpdate,
     Vocabulary,
 )
+from meshserve.serving.progress import Progress
 from meshserve.serving.scheduling.scheduler import Scheduler
 
 
 class Engine:
-    def __init__(self, runner: Runner, info: EngineInfo, config: EngineConfig) -> None:
-        self._runner, self._info = runner, info
+    def __init__(self, runner: Runner, info: EngineInfo, config: EngineConfig, progress: Progress) -> None:
+        self._runner, self._info, self._progress = runner, info, progress
         self._scheduler = Scheduler(runner.capacity, prefix_caching=config.enable_prefix_caching)
         # Oldest first.
         self._in_flight: deque[PendingStep] = deque()
@@ -46,7 +47,10 @@ class Engine:
         """Applies those that have arrived, waiting for one if there is nothing else to do. False means shut down."""
         idle = not (self._scheduler or self._in_flight)
         while idle or not commands.empty():
-            match commands.get():
+            self._progress.set_scheduling(not idle)
+            command = commands.get()
+            self._progress.set_scheduling(True)
+            match command:
                 case Submit(requests):
                     self._submit(requests)
                 case Abort(request_ids):

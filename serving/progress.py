@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -12,6 +13,8 @@ STARTING, LOADING, COMPILING, WAITING = "starting", "loading the model", "compil
 IDLE = "idle"
 # These have no progress to count, but the processor's time.
 _COMPUTING = STARTING, COMPILING
+# Of a core. A process that is blocked still uses a little.
+_BUSY_SHARE = 0.1
 
 
 class Status(NamedTuple):
@@ -32,8 +35,12 @@ class Abandoned(Exception):
 
 
 class Progress:
+    # By anything in this process. They are all that a trial of the kernels can show.
+    programs_compiled = 0
+
     def __init__(self) -> None:
-        self.abandoned = False
+        self.abandoned = self._scheduling = False
+        self._busy_seconds, self._sampled = 0, (time.monotonic(), sum(os.times()[:4]))
         self._phase: str | None = STARTING
         # Dispatched and not finished, oldest first.
         self._steps: deque[str] = deque()
@@ -43,10 +50,16 @@ class Progress:
     @property
     def status(self) -> Status:
         phase, steps = self._phase, self._steps.copy()
-        busy_seconds = int(sum(os.times()[:4])) if phase in _COMPUTING else 0
-        if phase is None and steps:
-            return Status(self._dispatching or steps[0], True, self._work, self._orders)
-        return Status(phase or IDLE, False, self._work + busy_seconds, self._orders)
+        if phase is not None:
+            computed = self._count_busy_seconds() if phase in _COMPUTING else 0
+            return Status(phase, False, self._work + computed + Progress.programs_compiled, self._orders)
+        if steps or self._scheduling:
+            return Status(self._dispatching or (steps[0] if steps else "the scheduler"), True, self._work, self._orders)
+        return Status(IDLE, False, self._work, self._orders)
+
+    def set_scheduling(self, scheduling: bool) -> None:
+        """False only while the engine waits for a command, with nothing else to do."""
+        self._scheduling, self._work = scheduling, self._work + 1
 
     def enter(self, phase: str | None) -> None:
         """None once it serves."""
@@ -87,3 +100,10 @@ class Progress:
                 show(done)
 
             yield count
+
+    def _count_busy_seconds(self) -> int:
+        (then, used_then), now, used = self._sampled, time.monotonic(), sum(os.times()[:4])
+        if now - then >= 1:
+            self._busy_seconds += used - used_then > _BUSY_SHARE * (now - then)
+            self._sampled = now, used
+        return self._busy_seconds

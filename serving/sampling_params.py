@@ -1,7 +1,8 @@
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
+from typing import Any
 
 from meshserve.serving import checks
 from meshserve.serving.constraints.params import StructuredOutputsParams
@@ -86,14 +87,19 @@ class SamplingParams:
             raise ValueError("set only one of structured_outputs and guided_decoding")
         if given and not isinstance(given[0], StructuredOutputsParams):
             raise ValueError(f"structured_outputs must be a StructuredOutputsParams, not {reprlib.repr(given[0])}")
-        self.structured_outputs, self.guided_decoding = replace(given[0]) if given else None, None
+        self.structured_outputs, self.guided_decoding = _as(StructuredOutputsParams, given[0]) if given else None, None
 
 
 def checked_copy(params: SamplingParams) -> SamplingParams:
     """Fields can be set after construction, so each use checks them afresh and keeps its own."""
     if not isinstance(params, SamplingParams):
         raise ValueError(f"sampling_params must be a SamplingParams, not {reprlib.repr(params)}")
-    return replace(params)
+    return _as(SamplingParams, params)
+
+
+def _as(kind: type, given: Any) -> Any:
+    """Without any subclass, which the engine's process may not know."""
+    return kind(**{field.name: getattr(given, field.name) for field in fields(kind)})
 
 
 def _strings(name: str, given: str | Sequence[str] | None) -> list[str]:
@@ -105,7 +111,7 @@ def _strings(name: str, given: str | Sequence[str] | None) -> list[str]:
             raise ValueError(
                 f"{name} must hold strings of 1 to {MAX_STOP_LENGTH:,} characters, not {reprlib.repr(string)}"
             )
-    return strings
+    return list(map(checks.plain_text, strings))
 
 
 def _biases(logit_bias: Mapping[int, float]) -> dict[int, float]:

@@ -24,6 +24,9 @@ def join(leader: tuple[str, int], own_address: str, index: int, count: int) -> N
     """Returns once all `count` processes have called it."""
     # It would swallow SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
+    # Two processes' collectives find each other only if their programs are the same down to the source locations, which
+    # depend on where each host has its files and on who called.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     # Shared autotuning waits for every process to compile the same program, and the stages' programs differ.
     os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
     address = f"[{leader[0]}]:{leader[1]}" if ":" in leader[0] else f"{leader[0]}:{leader[1]}"

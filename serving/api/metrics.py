@@ -41,6 +41,10 @@ class Metrics:
         declare(gauge, "num_requests_waiting", "Samples in the queue.").set_function(lambda: self._load.waiting)
         usage = declare(gauge, "kv_cache_usage_perc", "Share of the KV cache that running samples hold, from 0 to 1.")
         usage.set_function(lambda: self._load.pages_in_use / self.num_pages)
+        replicas = gauge(
+            "meshserve:replicas_serving", "Replicas that are ready.", ["model_name"], registry=self._registry
+        )
+        self.replicas = replicas.labels(model_name)
         self._preemptions = declare(counter, "num_preemptions", "Samples that gave up their pages.")
         self._prompt_tokens = declare(counter, "prompt_tokens", "Tokens in prompts.")
         self._generated = declare(counter, "generation_tokens", "Tokens generated.")

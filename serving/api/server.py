@@ -84,6 +84,7 @@ class _Server:
                     service.metrics.step(message)
                     service.frontend.receive(message)
                 case RequestsLost() if service.frontend:
+                    service.metrics.replicas.dec()
                     service.frontend.receive(message)
                 case RankSays(0, _, Status(phase)) if phase in (LOADING, COMPILING) and service.phase not in (
                     READY,
@@ -109,6 +110,7 @@ class _Server:
         gc.freeze()
         self._service.frontend, self._service.phase = frontend, READY
         self._service.metrics.num_pages = frontend.builder.info.num_pages
+        self._service.metrics.replicas.set(self._config.data_parallel_size)
         await self._grpc.set_health(serving=True)
         logger.info("Ready: %s.", self._addresses)
 

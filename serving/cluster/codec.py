@@ -7,7 +7,7 @@ import numpy as np
 
 from meshserve.serving import messages, progress
 from meshserve.serving.cluster import messages as control
-from meshserve.serving.constraints.params import GuidedDecodingParams, StructuredOutputsParams
+from meshserve.serving.constraints.params import StructuredOutputsParams
 from meshserve.serving.execution import orders
 from meshserve.serving.sampling_params import SamplingParams
 
@@ -26,7 +26,6 @@ _DATACLASSES: dict[str, Any] = {
         messages.EngineInfo,
         SamplingParams,
         StructuredOutputsParams,
-        GuidedDecodingParams,
     )
 }
 _KNOWN = {kind: name for name, kind in (_COLLECTIONS | _RECORDS | _DATACLASSES).items()}

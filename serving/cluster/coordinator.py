@@ -11,7 +11,18 @@ from typing import Any, NamedTuple
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving.cluster.doorway import THE_HOST, RemoteHost
 from meshserve.serving.cluster.hosts import Hosts
-from meshserve.serving.cluster.messages import SERVE_WARM, Beat, Dump, Failure, Finding, Kill, Meeting, Stacks, Stop
+from meshserve.serving.cluster.messages import (
+    SERVE_WARM,
+    Beat,
+    Claim,
+    Dump,
+    Failure,
+    Finding,
+    Kill,
+    Meeting,
+    Stacks,
+    Stop,
+)
 from meshserve.serving.cluster.router import Router
 from meshserve.serving.cluster.watchdog import BEAT_SECONDS, Clock, Watchdog
 from meshserve.serving.config import EngineConfig
@@ -63,6 +74,8 @@ class Coordinator:
         self._watchdogs: dict[int, Watchdog] = {}
         self._infos: dict[int, EngineInfo] = {}
         self._faults: dict[int, _Fault] = {}
+        # By name, the first rank to make it, and its value.
+        self._claims: dict[str, tuple[int, str]] = {}
         self._router: Router | None = None
         self._routing = threading.RLock()
         self._hosts = Hosts(config, folder, self._hear, lambda host: self._events.put((THE_HOST, host)))
@@ -134,7 +147,7 @@ class Coordinator:
             remedy = (
                 "check that Ray has the devices free"
                 if self._config.uses_ray
-                else "check that it runs, and can reach master_addr"
+                else "check that it runs, can reach master_addr, and has the secret"
             )
             raise EngineError(f"{ranks} (never heard from): did not join within {limit:g} s of start-up; {remedy}")
         return not missing
@@ -154,8 +167,14 @@ class Coordinator:
                 self._hosts.admit(message)
             case Dump():
                 self._dump_all(message)
-            case Failure(cause) if not (watchdog or self._infos):
-                raise EngineError(f"{self._hosts.name(rank)}: {cause} while waiting for the other hosts")
+            case Failure(cause, _, says_where) if not self._watchdogs:
+                where = "" if says_where else " while waiting for the other hosts"
+                raise EngineError(f"{self._hosts.name(rank)}: {cause}{where}")
+            case Claim(name, value):
+                first, expected = self._claims.setdefault(name, (rank, value))
+                if value != expected:
+                    cause = f"{name} is {value} there, but {expected} on {self._hosts.name(first)}"
+                    raise EngineError(f"{self._hosts.name(rank)}: refused while loading the model: {cause}")
             case _ if watchdog is None:
                 pass  # Its replica has been dropped.
             case Status() | Finding():
@@ -188,7 +207,9 @@ class Coordinator:
     def _open(self) -> None:
         infos = self._infos.values()
         if len(infos) > 1:
-            self._router = Router({leader: info.num_pages * info.page_size for leader, info in self._infos.items()})
+            self._router = Router(
+                {leader: info.num_pages * info.page_size for leader, info in sorted(self._infos.items())}
+            )
         longest, pages = min(info.max_model_len for info in infos), sum(info.num_pages for info in infos)
         self._receive(dataclasses.replace(self._infos[0], max_model_len=longest, num_pages=pages))
 

@@ -60,7 +60,7 @@ class EngineThread:
                 self._watchdog.serve(info.device_kind)
                 self._receive(info)
                 started = True
-                Engine(self.runner, info, self._config).run(self._commands, self._receive)
+                Engine(self.runner, info, self._config, self._progress).run(self._commands, self._receive)
         except Exception as error:
             if started and not self._progress.abandoned:
                 self._fail(failure_of(error, self._progress.status).cause)

@@ -31,6 +31,13 @@ class Meeting(NamedTuple):
     port: int
 
 
+class Claim(NamedTuple):
+    """Something that must be the same in every replica."""
+
+    name: str
+    value: str
+
+
 class Failure(NamedTuple):
     """What has gone wrong with a rank."""
 

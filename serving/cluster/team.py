@@ -6,36 +6,43 @@ from collections.abc import Callable
 from typing import Any
 
 from meshserve.serving.cluster.channel import Channel, frame, listen
-from meshserve.serving.cluster.messages import Assignment, Meeting
+from meshserve.serving.cluster.messages import Assignment, Claim, Meeting
 from meshserve.serving.progress import WAITING, Progress
 
 
 class Team:
     """Made without arguments, it is a process on its own."""
 
-    def __init__(self, rank: int = 0, ranks: range = range(1), progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        rank: int = 0,
+        ranks: range = range(1),
+        progress: Progress | None = None,
+        tell: Callable[[Any], None] = lambda _: None,
+    ) -> None:
+        """`tell` sends to the coordinator."""
         self.rank, self.index, self.size, self._ranks = rank, ranks.index(rank), len(ranks), ranks
         self.address = self.leader_address = ""
-        self._progress = progress or Progress()
+        self.progress, self._tell = progress or Progress(), tell
         # The leader's to each of the others, in order, or another's to the leader.
         self._channels: list[Channel] = []
 
-    def meet(self, assignment: Assignment, announce: Callable[[Meeting], None], hear: Callable[[], Meeting]) -> None:
+    def meet(self, assignment: Assignment, hear: Callable[[], Meeting]) -> None:
         self.address, self.leader_address = assignment.address, assignment.leader_address
-        with self._progress.during(WAITING):
+        with self.progress.during(WAITING):
             if self.index:
                 self._channels = [Channel.connect((self.leader_address, hear().port), assignment.secret)]
                 self._channels[0].send(self.index)
                 return
             with listen(self.address, 0) as listener:
-                announce(Meeting(listener.getsockname()[1]))
+                self._tell(Meeting(listener.getsockname()[1]))
                 self._channels = self._accept(listener, assignment.secret)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, once all have come this far."""
         if self.size == 1:
             return [value]
-        with self._progress.during(WAITING):
+        with self.progress.during(WAITING):
             if self.index:
                 self._channels[0].send(value)
                 return self._channels[0].recv()
@@ -47,6 +54,8 @@ class Team:
             raise ValueError(f"{name} is {value} here, but {first} on rank {self._ranks[0]}")
         # So that no rank goes on while another is being refused.
         self.gather(None)
+        # Replicas do not wait for each other, so the coordinator compares those.
+        self._tell(Claim(name, value))
 
     def lead(self, order: Any) -> None:
         """Passes it on to the others, if this is the leader."""

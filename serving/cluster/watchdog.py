@@ -21,7 +21,7 @@ def failure_of(error: BaseException | None, status: Status) -> Failure:
     text = " ".join(str(error).split())
     from_a_peer = isinstance(error, ConnectionError) or any(name in text.lower() for name in ("gloo", "nccl"))
     refused = isinstance(error, ValueError | OSError) and not status.in_step
-    if not (refused or from_a_peer):
+    if not (refused or isinstance(error, ConnectionError)):
         logger.error("The engine failed.", exc_info=error)
     cause = text if refused else f"{type(error).__name__}: {text[:1000]}"
     return Failure(f"the engine failed {status.where}: {cause}", secondary=from_a_peer)
@@ -72,7 +72,9 @@ class Watchdog:
             return silent, f"no answer for {limit:g} s {self.where(silent[0])}"
         if not stalled:
             return None
-        lag = {rank: (status.phase == WAITING, status.orders) for rank, status in statuses.items()}
+        lag = {
+            rank: (status.phase == WAITING, status.orders, status.phase == IDLE) for rank, status in statuses.items()
+        }
         behind = [rank for rank in statuses if lag[rank] == min(lag.values())]
         hint = "; all wait alike, so suspect the link or a device" if len(behind) == len(statuses) > 1 else ""
         return behind, f"no progress for {limit:g} s {self.where(behind[0])}{hint}"

@@ -41,9 +41,9 @@ class Worker:
         threading.Event().wait()
 
     def run(self, rank: int, assignment: Assignment, config: EngineConfig, folder: ModelFolder) -> None:
-        team = Team(rank, config.layout.team_of(rank), self.progress)
+        team = Team(rank, config.layout.team_of(rank), self.progress, self.send)
         if team.size > 1:
-            team.meet(assignment, self.send, self.inbox.get)
+            team.meet(assignment, self.inbox.get)
         if assignment.job == EXAMINE:
             from meshserve.serving.doctor.checks import examine
 
@@ -63,7 +63,7 @@ class Worker:
         self.send(info)
         if team.index:
             runner.executor.follow()
-        Engine(runner, info, config).run(self.inbox, self.send)
+        Engine(runner, info, config, self.progress).run(self.inbox, self.send)
 
     def send(self, message: Any) -> None:
         # If the parent has gone, `_listen` is about to end this process.

@@ -38,8 +38,10 @@ class StructuredOutputsParams:
         if self.choice is not None:
             self.choice = checks.items("choice", self.choice)
             _require_text("choice", self.choice)
+            self.choice = list(map(checks.plain_text, self.choice))
         elif not self.json_object:
             _require_text(given[0], [getattr(self, given[0])])
+            setattr(self, given[0], checks.plain_text(getattr(self, given[0])))
 
 
 # vLLM's older name.

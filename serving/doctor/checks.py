@@ -34,7 +34,7 @@ from meshserve.serving.planning.devices import GIB, Device
 from meshserve.serving.planning.plan import choose_dtype
 from meshserve.serving.planning.present import describe
 from meshserve.serving.progress import COMPILING, Progress
-from meshserve.sharding.mesh import build_mesh, imagined_mesh, stage_meshes
+from meshserve.sharding.mesh import build_mesh, imagined_mesh, platform, stage_meshes
 
 # Llama-3.1-8B's, for when no model is named.
 _USUAL_HEADS = {"heads": 32, "kv_heads": 8, "head_dim": 128}
@@ -46,10 +46,12 @@ _READ_SECONDS, _STALL_SECONDS, _BAND_BYTES = 4, 10, 8 << 20
 def examine(config: EngineConfig, folder: ModelFolder | None, team: Team, progress: Progress) -> Iterator[Finding]:
     # A server may be using the GPUs.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    start_jax(config, team)
-    # All of a replica's devices, as if they were one stage. With no sizes given, all that there are.
-    layout = replace(config.layout, tensor=config.layout.tensor * config.layout.stages, stages=1)
-    (mesh,) = stage_meshes(layout) if layout.devices > 1 else [build_mesh(jax.device_count())]
+    layout = config.layout
+    every_device = layout.devices == layout.tensor == layout.hosts
+    start_jax(config, team, every_device=every_device)
+    # All of a replica's devices, as if they were one stage.
+    whole = replace(layout, tensor=layout.tensor * layout.stages, stages=1)
+    (mesh,) = [build_mesh(jax.device_count())] if every_device else stage_meshes(whole)
     device = describe(mesh.local_devices)
     memory = f"{device.memory_bytes / GIB:.1f} GiB" if device.memory_bytes else "unknown memory"
     yield Finding(
@@ -58,8 +60,13 @@ def examine(config: EngineConfig, folder: ModelFolder | None, team: Team, progre
     if count := unused_gpus():
         yield Finding("GPUs", f"THIS HOST HAS {count} NVIDIA GPU(S), BUT JAX RUNS ON THE CPU", UNUSED_GPU_REMEDY)
 
+    if layout.stages > 1 and layout.tensor > 1:
+        yield _link(
+            next(stage for stage in stage_meshes(layout) if stage.local_devices), team, judged=not device.is_cpu
+        )
     if mesh.size > 1:
-        yield _link(mesh, device, team, progress)
+        # Only tensor parallelism needs a fast one.
+        yield _link(mesh, team, judged=not device.is_cpu and mesh.size == layout.tensor)
     progress.enter("checking the kernels")
     yield from _kernels(config, folder, mesh.local_devices[0], device)
     if folder:
@@ -67,8 +74,8 @@ def examine(config: EngineConfig, folder: ModelFolder | None, team: Team, progre
         yield _storage(folder)
 
 
-def _link(mesh: Mesh, device: Device, team: Team, progress: Progress) -> Finding:
-    size = (2 if device.is_cpu else 32) << 20
+def _link(mesh: Mesh, team: Team, *, judged: bool) -> Finding:
+    size, progress = (2 if platform(mesh) == "cpu" else 32) << 20, team.progress
     progress.enter(COMPILING)
     timers = all_reduce_timer(mesh, 4096), all_reduce_timer(mesh, size, in_a_row=1)
     team.gather(None)
@@ -77,7 +84,7 @@ def _link(mesh: Mesh, device: Device, team: Team, progress: Progress) -> Finding
     text = (
         f"an all-reduce over {mesh.size} devices takes {1000 * latency:.3g} ms, and moves {size / large / 1e9:.3g} GB/s"
     )
-    slow = latency > _SLOW_LINK_SECONDS and not device.is_cpu
+    slow = latency > _SLOW_LINK_SECONDS and judged
     remedy = "keep tensor_parallel_size within a fast link, and use pipeline_parallel_size across the rest"
     return Finding("Link", text, remedy if slow else None)
 

@@ -96,5 +96,6 @@ class Executor:
         self._team.gather(None)
 
     def close(self) -> None:
+        self._finished = None
         for stage in self.stages:
             stage.close()

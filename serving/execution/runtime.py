@@ -10,6 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from meshserve.serving.cluster.channel import listen
 from meshserve.serving.cluster.team import Team
 from meshserve.serving.config import EngineConfig
+from meshserve.serving.progress import Progress
 from meshserve.sharding import hosts
 
 logger = logging.getLogger(__name__)
@@ -20,15 +21,24 @@ _MEMORY_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_
 _JAX_DEFAULT_SHARE, _JAX_DEFAULT_SECONDS = 0.75, 1.0
 
 
-def start_jax(config: EngineConfig, team: Team) -> None:
+def _count_compile(event: str, seconds: float, **_: object) -> None:
+    Progress.programs_compiled += event.endswith("backend_compile_duration")
+
+
+jax.monitoring.register_event_duration_secs_listener(_count_compile)  # type: ignore[arg-type]
+
+
+def start_jax(config: EngineConfig, team: Team, *, every_device: bool = False) -> None:
     layout = config.layout
     configure_jax(layout.rank_devices, config.gpu_memory_utilization)
-    if len(layout.ranks) > 1:
+    if len(layout.ranks) > 1 and not every_device:
         hosts.use_only(layout.devices_of(team.rank))
     if team.size > 1:
         with listen(team.address, 0) as probe:
             port = probe.getsockname()[1]
-        hosts.join((team.leader_address, team.gather(port)[0]), team.address, team.index, team.size)
+        leader = team.leader_address, team.gather(port)[0]
+        with team.progress.during("connecting JAX between the hosts"):
+            hosts.join(leader, team.address, team.index, team.size)
     if count := unused_gpus():
         logger.warning(
             "THIS HOST HAS %d NVIDIA GPU(S), BUT JAX RUNS ON THE CPU. To use them, %s.", count, UNUSED_GPU_REMEDY

@@ -59,7 +59,7 @@ def start_runner(
         sources = None
         if config.load_format != "dummy":
             checkpoint = open_checkpoint(folder, config.load_format, readers)
-            if team.size > 1:
+            if len(config.layout.ranks) > 1:
                 team.require_same("a sample of the weights", sample_digest(checkpoint, readers))
             by_config, architecture = architecture, untie_if_different(architecture, checkpoint, readers)
             if architecture is not by_config or architecture.quantization:

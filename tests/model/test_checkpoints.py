@@ -25,8 +25,8 @@ def change_config(folder, **changes):
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "config.json: model_type 'gpt2' is not supported"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "rope type 'yarn' is not supported"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "'original_max_position_embeddings' is missing"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "rope type 'dynamic' is not supported"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "'low_freq_factor' is missing"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization 'awq' is not supported.*use an FP8"),
         ({"quantization_config": INT4}, "compressed-tensors with weights in int4 by group is not supported"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 1]}}, "two positive integers"),

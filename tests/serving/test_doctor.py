@@ -39,7 +39,7 @@ def test_two_hosts():
     with subprocess.Popen([*MESHSERVE, *flags, "--node-rank", "1"], cwd=ROOT) as follower:
         done = run_meshserve(*flags, timeout=120)
         assert (done.returncode, follower.wait(30)) == (0, 0)
-    assert re.search(r"(?s)rank 0 .*all-reduce over 2 devices.*rank 1 .*Kernel check", done.stdout)
+    assert re.search(r"(?s)rank 0 .*all-reduce over 8 devices.*rank 1 .*Kernel check", done.stdout)
 
 
 def test_a_missing_host_is_a_finding(free_port):

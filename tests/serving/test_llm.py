@@ -125,7 +125,7 @@ def test_the_engines_seed_makes_unseeded_requests_repeatable(open_llm):
         ({"prompt_token_ids": [VOCAB_SIZE]}, {}, "token id 301, outside the vocabulary of 301"),
         ({"prompt_token_ids": [-1]}, {}, "token id -1"),
         ({"prompt_token_ids": [1.5]}, {}, "must be an integer"),
-        ({"prompt": "a", "multi_modal_data": {}}, {}, "a prompt must be a string or"),
+        ({"prompt": "a", "prompt_embeds": {}}, {}, "a prompt must be a string or"),
         ("\ud800", {}, "not valid Unicode"),
         (None, {}, "a prompt must be a string or"),
         ("a", {"logit_bias": {"9999999": 1}}, "logit_bias has token id 9999999"),

@@ -27,7 +27,14 @@ def test_alone(open_llm):
 
 @pytest.mark.parametrize(
     ("name", "devices"),
-    [*((name, 1) for name in CONFIGS), ("llama3", 2), ("llama3", 3), ("llama3", 4), ("llama2", 3), ("wide_heads", 2)],
+    [
+        *((name, 1) for name in CONFIGS),
+        ("llama3", 4),
+        *(
+            pytest.param(*setup, marks=pytest.mark.slow)
+            for setup in [("llama3", 2), ("llama3", 3), ("llama2", 3), ("wide_heads", 2)]
+        ),
+    ],
 )
 def test_batched_and_chunked_on_a_mesh(open_llm, name, devices):
     with open_llm(name, tensor_parallel_size=devices) as llm:
@@ -71,7 +78,7 @@ def test_through_the_pallas_kernels(open_llm):
     assert max(map(largest_logprob_error, results, cases)) < 0.03
 
 
-@pytest.mark.parametrize("devices", [1, 2, 3, 4])
+@pytest.mark.parametrize("devices", [1, *(pytest.param(count, marks=pytest.mark.slow) for count in (2, 3, 4))])
 def test_smollm2(devices):
     cases = reference_cases("smollm2")
     # The prompts share a system message, and together outgrow the pages.

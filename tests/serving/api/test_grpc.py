@@ -148,7 +148,7 @@ def test_a_port_in_use_is_named(server, tiny_model):
 def test_a_model_that_cannot_start_ends_the_server_with_its_reason(tiny_model):
     failed = run_meshserve("serve", tiny_model("llama3"), "--port", 0, "--grpc-port", 0, "--max-model-len", 999)
     assert failed.returncode == 1
-    assert failed.stderr.endswith("error: max_model_len is 999, but the model's context is 256 tokens\n")
+    assert failed.stderr.endswith("while starting: max_model_len is 999, but the model's context is 256 tokens\n")
 
 
 def test_one_signal_lets_open_requests_finish_and_a_second_ends_them(tiny_model):

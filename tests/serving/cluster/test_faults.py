@@ -14,7 +14,6 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from meshserve import Client, EngineError, SamplingParams
-from meshserve.serving.execution.stage import Stage
 from tests.hosts import ONE_ROW, Cable, Job, needs_namespaces, worker_pids
 from tests.servers import Server, fetch
 from tests.waiting import wait_for
@@ -76,6 +75,7 @@ def test_a_follower_goes_wrong_in_a_step(job, fault, cause):
         assert re.search(rf"(?s)The stacks of {RANK_1}.*faults.py", job.hosts[0].log)
 
 
+@pytest.mark.slow
 def test_a_followers_engine_is_frozen(job):
     stream = generating(job)
     os.kill(*worker_pids(job.hosts[1]), signal.SIGSTOP)
@@ -88,7 +88,7 @@ def test_a_followers_engine_is_frozen(job):
 @pytest.mark.parametrize(
     ("victim", "whole_host", "reason"),
     [
-        (1, False, f"{RANK_1}: the engine process was killed by SIGKILL"),
+        pytest.param(1, False, f"{RANK_1}: the engine process was killed by SIGKILL", marks=pytest.mark.slow),
         pytest.param(1, True, f"{RANK_1}: its connection closed", marks=pytest.mark.slow),
         pytest.param(0, True, r"rank 0 \(127.0.0.1\): its connection closed", marks=pytest.mark.slow),
     ],
@@ -156,12 +156,13 @@ def test_other_settings_and_another_model_are_refused_by_name(job, tiny_model):
 
 
 @pytest.mark.slow
-def test_other_weights_under_the_same_config_are_refused(job, tiny_model, tmp_path):
+@pytest.mark.parametrize("sizes", [("-tp", 2), ("-tp", 1, "-dp", 2)], ids=["in one replica", "in two"])
+def test_other_weights_under_the_same_config_are_refused(job, tiny_model, tmp_path, sizes):
     file = shutil.copytree(tiny_model("llama3"), tmp_path / "tuned") / "model.safetensors"
     save_file({name: -tensor for name, tensor in load_file(file).items()}, file)
-    job.start(0), job.start(1, model=file.parent)
-    job.assert_all_fail_with(f"{RANK_1}: .*a sample of the weights is .* here, but .* on rank 0")
-    assert "Loading weights" not in job.hosts[0].log
+    job.start(0, *sizes), job.start(1, *sizes, model=file.parent)
+    job.assert_all_fail_with(r"rank \d .*a sample of the weights is .*, but .* on rank \d")
+    assert "-dp" in sizes or "Loading weights" not in job.hosts[0].log
 
 
 def test_a_stranger_is_turned_away_and_ends_nothing(job):
@@ -200,6 +201,7 @@ def test_the_other_replica_goes_on_serving(tiny_model):
         with ThreadPoolExecutor(4) as threads:
             assert all(threads.map(lambda prompt: client.generate(prompt, SamplingParams(max_tokens=3)), "abcd"))
         assert json.loads(fetch(f"{server.url}/health")[1]) == {"phase": "ready"}
+        assert re.search(r"meshserve:replicas_serving{.*} 1", fetch(f"{server.url}/metrics")[1])
 
         (survivor,) = wait_for(lambda: len(pids := worker_pids(server)) == 1 and pids)
         os.kill(survivor, signal.SIGKILL)
@@ -207,11 +209,19 @@ def test_the_other_replica_goes_on_serving(tiny_model):
         assert re.search(f"{RANK_1}: the engine process was killed by SIGKILL", server.log.splitlines()[-1])
 
 
-def test_a_hang_in_the_python_api_is_an_exception(open_llm, monkeypatch, caplog):
-    with open_llm(step_timeout=1) as llm:
-        monkeypatch.setattr(Stage, "forward", lambda *_: time.sleep(10))
+@pytest.mark.parametrize(
+    ("blocked", "reason"),
+    [
+        ("execution.stage.Stage.forward", "1 s in prefill step 1"),
+        ("scheduling.scheduler.Scheduler.plan", "1 s in the scheduler"),
+        ("execution.programs.compile_for", "4 s while compiling"),
+    ],
+)
+def test_a_hang_in_the_python_api_is_an_exception(open_llm, monkeypatch, caplog, blocked, reason):
+    with open_llm(step_timeout=1, startup_timeout=4) as llm:
+        monkeypatch.setattr(f"meshserve.serving.{blocked}", lambda *_: time.sleep(20))
         for _ in range(2):
-            with pytest.raises(EngineError, match=f"{RANK_0}: no progress for 1 s in prefill step 1"):
+            with pytest.raises(EngineError, match=f"{RANK_0}: no progress for {reason}"):
                 llm.generate("Hello")
     assert "The engine is stuck here" in caplog.text
 

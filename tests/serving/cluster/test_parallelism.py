@@ -4,6 +4,7 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from meshserve import SamplingParams, StructuredOutputsParams
@@ -55,6 +56,11 @@ def test_replicas_in_the_python_api(open_llm):
         assert_matches(run_cases(llm, cases), cases)
         assert run_cases(llm, cases[4:5])[0].num_cached_tokens == 96
 
+        class Unknown(SamplingParams):
+            """To the workers."""
+
+        assert llm.generate("Hello", Unknown(stop=np.array(["END"])))[0].finished
+
 
 def answers(client, cases, **settings):
     def answer(case):
@@ -69,7 +75,7 @@ def answers(client, cases, **settings):
     ("name", "hosts", "sizes"),
     [
         ("llava_next", 2, "-tp 2"),
-        ("fbgemm", 2, "-pp 2 -tp 2"),
+        pytest.param("fbgemm", 2, "-pp 2 -tp 2", marks=pytest.mark.slow),
         pytest.param("llava_next", 2, "-dp 2", marks=pytest.mark.slow),
         pytest.param("gemma2", 3, "-pp 3", marks=pytest.mark.slow),
         pytest.param("fbgemm", 4, "-tp 2 -pp 2", marks=pytest.mark.slow),
@@ -80,7 +86,8 @@ def test_hosts_serve_a_converted_model_and_stop_together(tiny_model, tmp_path, n
     convert(EngineConfig(model=tiny_model(name)), tmp_path / "model", overwrite=False)
     with Job(tmp_path / "model", *sizes.split(), hosts=hosts) as job:
         for rank in reversed(range(hosts)):
-            job.start(rank)
+            # Another entry point stands for another install path: the hosts' programs must not depend on either.
+            job.start(rank, fault="none" if rank else None)
         client, cases = job.client(), reference_cases(name)
         assert_matches(answers(client, cases, prompt_logprobs=0), cases)
         assert_matches(answers(client, cases), cases)
