@@ -11,6 +11,8 @@ from tests.tiny_vision import VISION_FAMILIES, write_vision_model
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# Tiny models take far longer to compile than to run, and a third of that is LLVM's. XLA's own passes are unchanged.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 # Shared by the workers and the servers that tests start, and kept apart from the user's.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "xla")
 

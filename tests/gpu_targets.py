@@ -177,7 +177,13 @@ def run_in_subprocess(function, *args, timeout=240, env=None):
             [sys.executable, "-m", "tests.gpu_targets", call],
             cwd=Path(__file__).parents[1],
             # A program found in the cache would leave no report from ptxas, and no dumps.
-            env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false", **(env or {})},
+            env={
+                **os.environ,
+                "JAX_PLATFORMS": "cpu",
+                "JAX_ENABLE_COMPILATION_CACHE": "false",
+                "XLA_FLAGS": "",
+                **(env or {}),
+            },
             capture_output=True,
             text=True,
             timeout=timeout,

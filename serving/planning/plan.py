@@ -152,7 +152,8 @@ class MemoryPlan:
     @property
     def _sharers(self) -> int:
         """The devices of a CPU have one memory."""
-        return self._config.layout.host_devices
+        layout = self._config.layout
+        return max(layout.host_devices * self.model.place.mesh.size // layout.tensor, 1)
 
     @property
     def _given_pages(self) -> int | None:

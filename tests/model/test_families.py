@@ -141,6 +141,7 @@ def test_the_image_token_is_the_tokenizers_where_the_config_disagrees(open_llm, 
         assert_matches(run_cases(llm, cases), cases)
 
 
+@pytest.mark.slow
 def test_smolvlm():
     (case,) = reference_cases("smolvlm")
     messages = image_chat(data_url(as_file(picture(*case["pictures"][0]))), text="Describe the picture.")

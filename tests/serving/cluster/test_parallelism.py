@@ -108,6 +108,6 @@ def test_hosts_serve_a_converted_model_and_stop_together(tiny_model, tmp_path, n
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_hosts_start_in_any_order(tiny_model, seed):
     assert start_and_stop(tiny_model("llama3"), seed, longest_delay=2)

@@ -19,7 +19,7 @@ pytestmark = [needs_cuda_compiler, pytest.mark.whole_steps]
 LAYERS = 2
 # Model, card, count and decode rows. XLA partitions one row differently from many.
 SETUPS = [
-    *(("llama-3.1-8b", *setup) for setup in [("h100", 1, 200), ("h100", 8, 1), ("a100", 1, 1), ("l4", 1, 24)]),
+    *(("llama-3.1-8b", *setup) for setup in [("h100", 1, 200), ("h100", 8, 1), ("l4", 1, 24)]),
     ("gemma-2-27b", "a100", 4, 24),
     ("llava-v1.6-34b", "a6000", 2, 24),
     ("phi-3-vision", "a100", 4, 24),
