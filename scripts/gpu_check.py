@@ -228,7 +228,7 @@ def main() -> None:
 
     if arguments.here:
         jax.config.update("jax_platforms", "cpu" if arguments.tiny else "cuda")
-        configure_jax(tensor_parallel_size=1, gpu_memory_utilization=0.9)
+        configure_jax(devices=1, gpu_memory_utilization=0.9)
         for name in names:
             by_name[name](arguments.tiny)
         return
