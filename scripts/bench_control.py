@@ -7,7 +7,6 @@ leader sending each order, and with each rank making the same orders for itself,
 """
 
 import argparse
-import socket
 import statistics
 import subprocess
 import sys
@@ -18,6 +17,7 @@ import numpy as np
 
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving.cluster import worker, workers
+from meshserve.serving.cluster.channel import unused_port
 from meshserve.serving.cluster.messages import Assignment
 from meshserve.serving.cluster.team import Team
 from meshserve.serving.config import EngineConfig
@@ -33,7 +33,7 @@ class TimingWorker(worker.Worker):
 
         team = Team(rank, range(2), self.progress, self.send)
         team.meet(assignment, self.inbox.get)
-        runner, _ = start_runner(config, folder, team, self.progress)
+        runner, _ = start_runner(config, folder, team)
         executor, layout, numbers = runner.executor, StepLayout.of(1, runner.capacity), iter(range(1, sys.maxsize))
         executor.warm_up()
         step = layout.fields(packed := np.zeros(layout.size, np.int32))
@@ -68,8 +68,7 @@ class TimingWorker(worker.Worker):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        flags = f"-tp 2 --nnodes 2 --master-port {probe.getsockname()[1]} --port 0 --grpc-port 0"
+    flags = f"-tp 2 --nnodes 2 --master-port {unused_port()} --port 0 --grpc-port 0"
     small = "--max-num-seqs 1 --max-num-batched-tokens 32"
     command = [
         sys.executable,

@@ -12,7 +12,6 @@ import multiprocessing
 import os
 import queue
 import random
-import socket
 import sys
 import time
 from pathlib import Path
@@ -24,6 +23,7 @@ from meshserve.serving.api.server import serve
 from meshserve.serving.bench.load import ServingLoad
 from meshserve.serving.bench.online import benchmark
 from meshserve.serving.cluster import worker, workers
+from meshserve.serving.cluster.channel import unused_port
 from meshserve.serving.cluster.messages import Assignment
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.messages import EngineInfo, EngineLoad, StepReport, Submit, TokenUpdate
@@ -62,13 +62,8 @@ def cpu_seconds(pid: int | None) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def measure(model: str, rate: int) -> None:
-    ports = ServerConfig(port=free_port(), grpc_port=free_port())
+    ports = ServerConfig(port=unused_port(), grpc_port=unused_port())
     server = multiprocessing.get_context("spawn").Process(target=serve_paced, args=(model, ports, rate))
     server.start()
     try:

@@ -26,6 +26,7 @@ import sys
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -37,6 +38,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 HAS_MOSAIC = jax.__version_info__ >= (0, 11)
 _HAS_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
 
+needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="needs JAX 0.11")
 needs_cuda_compiler = pytest.mark.skipif(
     not (HAS_MOSAIC and _HAS_PLUGIN), reason="needs JAX 0.11 and the cross-compile extra"
 )
@@ -167,6 +169,11 @@ TARGETS = {
     "b200": Target("NVIDIA B200", (10, 0), 148, 227, 178),
     "rtx5090": Target("NVIDIA GeForce RTX 5090", (12, 0), 170, 99, 31),
 }
+
+
+def gpu(capability):
+    """As much of a device as choosing a kernel looks at."""
+    return SimpleNamespace(platform="gpu", compute_capability=capability, core_count=108, device_kind="a card")
 
 
 def run_in_subprocess(function, *args, timeout=240, env=None):

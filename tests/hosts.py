@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,17 +10,13 @@ from pathlib import Path
 import pytest
 
 from meshserve import Client
+from meshserve.serving.cluster.channel import unused_port
 from tests.servers import MESHSERVE, ROOT, Server
 from tests.waiting import wait_for
 
 SECRET = {"MESHSERVE_CLUSTER_SECRET": "known to every host"}
 # The fewest programs.
 ONE_ROW = "--max-num-seqs", 1, "--max-num-batched-tokens", 32
-
-
-def unused_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Job(contextlib.ExitStack):

@@ -59,15 +59,9 @@ def untie_if_different(architecture: Architecture, checkpoint: Checkpoint, reade
     if len(tied) < 2 or tied[0].shape != tied[1].shape or len(tied[0].shape) != 2:
         return architecture
     # Training moves every row of a head, or at least those of the added tokens, which come last.
-    rows, columns = whole(tied[0].shape)
-    samples = [
-        [Target((run, columns), np.empty((len(run), len(columns)), "f4")) for run in (rows[:8], rows[-8:])]
-        for _ in tied
-    ]
-    for tensor, targets in zip(tied, samples, strict=True):
-        for copy in [copy for target in targets for copy in start_copy(tensor, [target], readers)]:
-            readers.wait(copy)
-    if all(np.allclose(a.array, b.array, rtol=2**-7, atol=1e-6) for a, b in zip(*samples, strict=True)):
+    rows = range(tied[0].shape[0])
+    samples = [[_read_rows(tensor, run, readers) for run in (rows[:8], rows[-8:])] for tensor in tied]
+    if all(np.allclose(a, b, rtol=2**-7, atol=1e-6) for a, b in zip(*samples, strict=True)):
         return architecture
     logger.warning("config.json ties the head to the embedding, but %s differs from it. Using both.", names[1])
     return replace(architecture, config=replace(architecture.config, tied_head=False))
@@ -78,13 +72,16 @@ def sample_digest(checkpoint: Checkpoint, readers: Readers) -> str:
     names = sorted(
         name for name in checkpoint.tensors if re.search(r"layers\.\d+\.self_attn\.(v|qkv)_proj\.weight$", name)
     )
-    rows = []
-    for tensor in (checkpoint.tensors[name] for name in names[:: max(len(names) // 4, 1)]):
-        box = (range(1), *whole(tensor.shape[1:]))
-        rows.append(Target(box, np.empty(shape_of(box), np.float32)))
-        for copy in start_copy(tensor, rows[-1:], readers):
-            readers.wait(copy)
-    return checksum(b"".join(row.array.tobytes() for row in rows))
+    sampled = names[:: max(len(names) // 4, 1)]
+    return checksum(b"".join(_read_rows(checkpoint.tensors[name], range(1), readers).tobytes() for name in sampled))
+
+
+def _read_rows(tensor: StoredTensor, rows: range, readers: Readers) -> np.ndarray:
+    box = (rows, *whole(tensor.shape[1:]))
+    target = Target(box, np.empty(shape_of(box), np.float32))
+    for copy in start_copy(tensor, [target], readers):
+        readers.wait(copy)
+    return target.array
 
 
 def find_sources(model: Decoder, architecture: Architecture, checkpoint: Checkpoint) -> list[Source]:

@@ -112,3 +112,9 @@ class Outbox:
 
 def listen(address: str, port: int) -> socket.socket:
     return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+
+
+def unused_port(address: str = "127.0.0.1") -> int:
+    """For a listener that must be told its port."""
+    with listen(address, 0) as probe:
+        return probe.getsockname()[1]

@@ -54,7 +54,7 @@ class EngineThread:
             from meshserve.serving.engine import Engine
             from meshserve.serving.execution.startup import start_runner
 
-            self.runner, info = start_runner(self._config, folder, Team(), self._progress)
+            self.runner, info = start_runner(self._config, folder, Team(progress=self._progress))
             with contextlib.closing(self.runner.executor):
                 self._progress.enter(None)
                 self._watchdog.serve(info.device_kind)

@@ -47,7 +47,7 @@ class Worker:
         if assignment.job == EXAMINE:
             from meshserve.serving.doctor.checks import examine
 
-            for finding in examine(config, folder, team, self.progress):
+            for finding in examine(config, folder, team):
                 self.send(finding)
             self.progress.enter(None)
             return
@@ -55,7 +55,7 @@ class Worker:
         from meshserve.serving.engine import Engine
         from meshserve.serving.execution.startup import start_runner
 
-        runner, info = start_runner(config, folder, team, self.progress)
+        runner, info = start_runner(config, folder, team)
         if assignment.job == SERVE_WARM or team.size > 1:
             runner.executor.warm_up()
         self.progress.enter(None)

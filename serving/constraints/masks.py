@@ -21,6 +21,10 @@ def mask_words(vocab_size: int) -> int:
     return -(-vocab_size // 32)
 
 
+def allowing_all(rows: int, vocab_size: int) -> np.ndarray:
+    return np.full((rows, mask_words(vocab_size)), 0xFFFFFFFF, np.uint32)
+
+
 class TokenMask:
     def __init__(self, constraints: Constraints, compiled: "LLMatcher | None", vocab_size: int) -> None:
         self._constraints, self.compiled, self._vocab_size = constraints, compiled, vocab_size

@@ -33,7 +33,7 @@ from meshserve.serving.execution.runtime import UNUSED_GPU_REMEDY, start_jax, un
 from meshserve.serving.planning.devices import GIB, Device
 from meshserve.serving.planning.plan import choose_dtype
 from meshserve.serving.planning.present import describe
-from meshserve.serving.progress import COMPILING, Progress
+from meshserve.serving.progress import COMPILING
 from meshserve.sharding.mesh import build_mesh, imagined_mesh, platform, stage_meshes
 
 # Llama-3.1-8B's, for when no model is named.
@@ -43,7 +43,7 @@ _SLOW_LINK_SECONDS = 100e-6
 _READ_SECONDS, _STALL_SECONDS, _BAND_BYTES = 4, 10, 8 << 20
 
 
-def examine(config: EngineConfig, folder: ModelFolder | None, team: Team, progress: Progress) -> Iterator[Finding]:
+def examine(config: EngineConfig, folder: ModelFolder | None, team: Team) -> Iterator[Finding]:
     # A server may be using the GPUs.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     layout = config.layout
@@ -67,10 +67,10 @@ def examine(config: EngineConfig, folder: ModelFolder | None, team: Team, progre
     if mesh.size > 1:
         # Only tensor parallelism needs a fast one.
         yield _link(mesh, team, judged=not device.is_cpu and mesh.size == layout.tensor)
-    progress.enter("checking the kernels")
+    team.progress.enter("checking the kernels")
     yield from _kernels(config, folder, mesh.local_devices[0], device)
     if folder:
-        progress.enter("reading the model's files")
+        team.progress.enter("reading the model's files")
         yield _storage(folder)
 
 

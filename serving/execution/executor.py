@@ -13,7 +13,7 @@ from meshserve.serving.execution.buckets import Buckets
 from meshserve.serving.execution.handoff import Handoff
 from meshserve.serving.execution.orders import Forward, Outcome, ReadOut
 from meshserve.serving.execution.stage import Stage
-from meshserve.serving.progress import COMPILING, Progress
+from meshserve.serving.progress import COMPILING
 
 # Waits for a step. Steps must be waited for in order.
 Pending = Callable[[], list[Outcome]]
@@ -21,18 +21,12 @@ Pending = Callable[[], list[Outcome]]
 
 class Executor:
     def __init__(
-        self,
-        stages: list[Stage | None],
-        handoffs: list[Handoff],
-        buckets: Buckets,
-        team: Team,
-        reporter: int,
-        progress: Progress,
+        self, stages: list[Stage | None], handoffs: list[Handoff], buckets: Buckets, team: Team, reporter: int
     ) -> None:
         """A stage that is on other hosts is None. `reporter` is the team's first member that has the last stage."""
         self.stages = [stage for stage in stages if stage]
         self._all_stages, self._handoffs, self._buckets = stages, handoffs, buckets
-        self._team, self._reporter, self._progress = team, reporter, progress
+        self._team, self._reporter, self._progress = team, reporter, team.progress
         self._number = 0
         self._finished: Array | None = None
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshserve.model.architecture import Architecture
-from meshserve.serving.constraints.masks import mask_words
+from meshserve.serving.constraints.masks import allowing_all
 from meshserve.serving.execution import settings
 from meshserve.serving.execution.buckets import Buckets
 from meshserve.serving.execution.executor import Executor
@@ -90,7 +90,7 @@ class Runner:
         chosen["position"][: len(rows)] = [row.position + 1 for row in rows]
         masks = None
         if allowed:
-            masks = np.full((size, mask_words(self._vocab_size)), 0xFFFFFFFF, np.uint32)
+            masks = allowing_all(size, self._vocab_size)
             for number, request in enumerate(requests):
                 if request.id in allowed:
                     masks[number] = allowed[request.id]

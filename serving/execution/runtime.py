@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from meshserve.serving.cluster.channel import listen
+from meshserve.serving.cluster.channel import unused_port
 from meshserve.serving.cluster.team import Team
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.progress import Progress
@@ -34,9 +34,7 @@ def start_jax(config: EngineConfig, team: Team, *, every_device: bool = False) -
     if len(layout.ranks) > 1 and not every_device:
         hosts.use_only(layout.devices_of(team.rank))
     if team.size > 1:
-        with listen(team.address, 0) as probe:
-            port = probe.getsockname()[1]
-        leader = team.leader_address, team.gather(port)[0]
+        leader = team.leader_address, team.gather(unused_port(team.address))[0]
         with team.progress.during("connecting JAX between the hosts"):
             hosts.join(leader, team.address, team.index, team.size)
     if count := unused_gpus():

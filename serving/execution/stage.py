@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array
 
 from meshserve.model.text.decoder import Decoder
-from meshserve.serving.constraints.masks import mask_words
+from meshserve.serving.constraints.masks import allowing_all
 from meshserve.serving.execution.buckets import Buckets
 from meshserve.serving.execution.orders import Forward, Outcome, Rows, SlotSetup
 from meshserve.serving.execution.programs import Programs
@@ -73,7 +73,7 @@ class Stage:
 
     def _allowing_all(self, size: int) -> Array:
         if size not in self._no_masks:
-            masks = np.full((size, mask_words(self._steps.vocab_size)), 0xFFFFFFFF, np.uint32)
+            masks = allowing_all(size, self._steps.vocab_size)
             placed = sharding(self._steps.mesh)
             self._no_masks[size] = jax.make_array_from_callback(masks.shape, placed, masks.__getitem__)
         return self._no_masks[size]

@@ -31,18 +31,16 @@ from meshserve.serving.planning.devices import GIB, Device
 from meshserve.serving.planning.needs import bytes_per_device, encoder_batch
 from meshserve.serving.planning.plan import MemoryPlan, choose_dtype
 from meshserve.serving.planning.present import describe
-from meshserve.serving.progress import COMPILING, LOADING, Progress
+from meshserve.serving.progress import COMPILING, LOADING
 from meshserve.serving.scheduling.capacity import Capacity
 from meshserve.sharding.mesh import stage_meshes
 
 logger = logging.getLogger(__name__)
 
 
-def start_runner(
-    config: EngineConfig, folder: ModelFolder, team: Team, progress: Progress
-) -> tuple[Runner, EngineInfo]:
+def start_runner(config: EngineConfig, folder: ModelFolder, team: Team) -> tuple[Runner, EngineInfo]:
     """Whatever can be refused is, before the first long wait. Every rank of a replica calls it."""
-    architecture = read_architecture(folder, config.quantization)
+    architecture, progress = read_architecture(folder, config.quantization), team.progress
     start_jax(config, team)
     meshes = stage_meshes(config.layout)
     own_devices = [device for mesh in meshes for device in mesh.local_devices]
@@ -52,7 +50,7 @@ def start_runner(
     places = [Placement(mesh, dtype) for mesh in meshes]
     declared = architecture.declare_stages(places, config.pipeline_layers)
     MemoryPlan(architecture, _own(declared), config, device).require_fit()
-    _time_link(_own(declared)[0], device, team, progress)
+    _time_link(_own(declared)[0], device, team)
 
     progress.enter(LOADING)
     with Readers(config.load_timeout, progress.meter) as readers:
@@ -76,7 +74,7 @@ def start_runner(
             for number, model in enumerate(_own(declared))
         ]
 
-    runner = _assemble(architecture, declared, models, attention, capacity, config, team, progress)
+    runner = _assemble(architecture, declared, models, attention, capacity, config, team)
     stage = max(runner.executor.stages, key=lambda stage: bytes_per_device(stage.weights))
     logger.info(
         "Loaded %s in %.1f s, as %s on %d x %s. On each: %.2f GiB of weights, %.2f GiB of KV cache (%s tokens).",
@@ -100,9 +98,9 @@ def _own(stages: list[Decoder]) -> list[Decoder]:
     return [stage for stage in stages if stage.place.mesh.local_devices]
 
 
-def _time_link(model: Decoder, device: Device, team: Team, progress: Progress) -> None:
+def _time_link(model: Decoder, device: Device, team: Team) -> None:
     """Also opens the mesh's connections, while its ranks are still abreast."""
-    mesh = model.place.mesh
+    mesh, progress = model.place.mesh, team.progress
     # The devices of one CPU process have no link between them.
     if mesh.is_multi_process or (mesh.size > 1 and not device.is_cpu):
         with progress.during(COMPILING):
@@ -127,11 +125,10 @@ def _assemble(
     capacity: Capacity,
     config: EngineConfig,
     team: Team,
-    progress: Progress,
 ) -> Runner:
     buckets, loaded = Buckets(capacity, encoder_batch(declared[0], capacity)), iter(models)
     stages = [
-        Stage(next(loaded), Steps(shapes, attention, capacity, config.max_logprobs), buckets, progress)
+        Stage(next(loaded), Steps(shapes, attention, capacity, config.max_logprobs), buckets, team.progress)
         if shapes.place.mesh.local_devices
         else None
         for shapes in declared
@@ -139,4 +136,4 @@ def _assemble(
     meshes, width = [stage.place.mesh for stage in declared], architecture.config.hidden_size
     handoffs = [Handoff(*ends, width, declared[0].place.dtype) for ends in itertools.pairwise(meshes)]
     reporter = meshes[-1].devices.flat[0].process_index if team.size > 1 else 0
-    return Runner(architecture, capacity, buckets, Executor(stages, handoffs, buckets, team, reporter, progress))
+    return Runner(architecture, capacity, buckets, Executor(stages, handoffs, buckets, team, reporter))

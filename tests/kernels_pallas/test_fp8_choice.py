@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +14,12 @@ from meshserve.kernels_pallas.fp8.choice import LayerShape, choose_fp8_product, 
 from meshserve.kernels_pallas.fp8.cpu import CpuFp8Product
 from meshserve.kernels_pallas.fp8.product import Activations
 from meshserve.kernels_pallas.fp8.reference import XlaFp8Product
-from tests.gpu_targets import HAS_MOSAIC, TARGETS
+from tests.gpu_targets import HAS_MOSAIC, TARGETS, gpu, needs_mosaic
 
 BF16 = jnp.dtype("bfloat16")
 ROWS = LayerShape((1280, 8192), (1280, 1), Activations())
 BLOCKS = LayerShape((1280, 8192), (10, 64), Activations())
 UNALIGNED = LayerShape((1280, 8000), (1280, 1), Activations())
-
-needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="needs JAX 0.11")
-
-
-def gpu(capability):
-    return SimpleNamespace(platform="gpu", compute_capability=capability, core_count=108, device_kind="a card")
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +12,12 @@ from meshserve.kernels_pallas.grouped import choice
 from meshserve.kernels_pallas.grouped.cases import largest_grouped_error, random_grouped_case
 from meshserve.kernels_pallas.grouped.choice import GroupedShape, choose_grouped_product, grouped_product_for
 from meshserve.kernels_pallas.grouped.reference import XlaGroupedProduct
-from tests.gpu_targets import HAS_MOSAIC, TARGETS
+from tests.gpu_targets import HAS_MOSAIC, TARGETS, gpu, needs_mosaic
 
 BF16 = jnp.dtype("bfloat16")
 PLAIN = GroupedShape((128, 2048, 192), None)
 BLOCKS = GroupedShape((128, 1536, 2048), (128, 12, 16))
 NARROW = GroupedShape((128, 2048, 96), None)
-
-needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="needs JAX 0.11")
-
-
-def gpu(capability):
-    return SimpleNamespace(platform="gpu", compute_capability=capability, core_count=108, device_kind="a card")
 
 
 @pytest.fixture
