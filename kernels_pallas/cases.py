@@ -25,11 +25,15 @@ def random_case(
     kv_heads: int,
     head_dim: int,
     dtype: DTypeLike,
+    cache_dtype: DTypeLike | None = None,
     page_size: int = 16,
     tokens: int | None = None,
     seed: int = 0,
 ) -> Case:
-    """Rows with scattered pages. Without `query_lens` it is a decode step; `tokens` pads a prefill step's queries."""
+    """Rows with scattered pages. Without `query_lens` it is a decode step; `tokens` pads a prefill step's queries.
+
+    The cache has the queries' type unless `cache_dtype` is given.
+    """
     rng = np.random.default_rng(seed)
     if query_lens is None:
         query_lens, tokens = [min(length, 1) for length in context_lens], len(context_lens)
@@ -40,12 +44,13 @@ def random_case(
     for row, pages in enumerate(np.split(rng.permutation(num_pages), np.cumsum(page_counts))[:-1]):
         page_table[row, : len(pages)] = pages
 
-    def normal(*shape: int) -> Array:
+    def normal(dtype: DTypeLike, *shape: int) -> Array:
         return jnp.asarray(rng.standard_normal(shape, np.float32).astype(dtype))
 
+    pool = num_pages, kv_heads, page_size, head_dim
     rows = page_table, context_lens, np.cumsum([0, *query_lens])
     return Case(
-        normal(tokens or sum(query_lens), heads, head_dim),
-        KVPages(*(normal(num_pages, kv_heads, page_size, head_dim) for _ in range(2))),
+        normal(dtype, tokens or sum(query_lens), heads, head_dim),
+        KVPages(*(normal(dtype if cache_dtype is None else cache_dtype, *pool) for _ in range(2))),
         PagedRows(*(jnp.asarray(np.asarray(array, np.int32)) for array in rows)),
     )

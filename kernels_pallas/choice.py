@@ -47,7 +47,7 @@ def _run(attention: PagedAttention, step: str, case: Case, rule: ScoreRule) -> j
 
 def _kernels(device: jax.Device, shape: dict[str, Any]) -> PagedAttention:
     kernels = mosaic_kernels(device)
-    if reason := kernels.unsupported(shape["head_dim"], shape["dtype"], shape["page_size"]):
+    if reason := kernels.unsupported(shape["head_dim"], shape["dtype"], shape["page_size"], shape.get("cache_dtype")):
         raise Unusable(reason)
     return kernels
 

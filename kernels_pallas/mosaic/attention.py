@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -42,10 +43,14 @@ class MosaicAttention:
     def interpreted(self) -> bool:
         return self.interpret is not None
 
-    def unsupported(self, head_dim: int, dtype: DTypeLike, page_size: int) -> str | None:
+    def unsupported(
+        self, head_dim: int, dtype: DTypeLike, page_size: int, cache_dtype: DTypeLike | None = None
+    ) -> str | None:
         """Why the kernels cannot serve this case, if they cannot."""
         if reason := self.card.unsupported(dtype):
             return reason
+        if cache_dtype is not None and jnp.dtype(cache_dtype) != jnp.dtype(dtype):
+            return f"the kernels take a cache of the queries' type, not {jnp.dtype(cache_dtype).name}"
         if head_dim not in HEAD_DIMS:
             return f"the kernels take head sizes {HEAD_DIMS}, not {head_dim}"
         if page_size not in PAGE_SIZES:
