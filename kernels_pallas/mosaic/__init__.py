@@ -4,6 +4,14 @@ from meshserve.kernels_pallas.mosaic.attention import MosaicAttention
 from meshserve.kernels_pallas.mosaic.card import Card, card_and_interpreter
 from meshserve.kernels_pallas.mosaic.fp8.product import MosaicFp8Product
 from meshserve.kernels_pallas.mosaic.grouped.product import MosaicGroupedProduct
-from meshserve.kernels_pallas.mosaic.tiling import Tiling
+from meshserve.kernels_pallas.mosaic.tiling import Job, Tiling
 
-__all__ = ["Card", "MosaicAttention", "MosaicFp8Product", "MosaicGroupedProduct", "Tiling", "card_and_interpreter"]
+__all__ = [
+    "Card",
+    "Job",
+    "MosaicAttention",
+    "MosaicFp8Product",
+    "MosaicGroupedProduct",
+    "Tiling",
+    "card_and_interpreter",
+]

@@ -7,11 +7,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from meshserve.kernels_pallas.fp8.product import FP8
 from meshserve.kernels_pallas.mosaic.card import Card
 from meshserve.kernels_pallas.mosaic.decode import decode
 from meshserve.kernels_pallas.mosaic.prefill import prefill
 from meshserve.kernels_pallas.mosaic.spec import KernelSpec
-from meshserve.kernels_pallas.mosaic.tiling import Tiling, decode_tiling, prefill_tiling
+from meshserve.kernels_pallas.mosaic.tiling import Job, Step, Tiling, choose_tiling
 from meshserve.kernels_pallas.paged import KVPages, PagedRows, ScoreRule
 
 HEAD_DIMS = 64, 96, 128, 256
@@ -32,7 +33,9 @@ class MosaicAttention:
             raise ValueError("Decode runs one warpgroup a block.")
         if self.prefill_tiling and self.prefill_tiling.warpgroups > 1 and not self.card.has_wgmma:
             raise ValueError("Prefill runs two warpgroups a block only on Hopper.")
-        if self.card.has_wgmma and any(t and t.keys < 64 for t in (self.decode_tiling, self.prefill_tiling)):
+        if self.decode_tiling and self.decode_tiling.keys < 64:
+            raise ValueError("Decode needs blocks of at least 64 keys.")
+        if self.prefill_tiling and self.prefill_tiling.keys < 64 and self.card.has_wgmma:
             raise ValueError("wgmma needs blocks of at least 64 keys.")
 
     @property
@@ -49,42 +52,39 @@ class MosaicAttention:
         """Why the kernels cannot serve this case, if they cannot."""
         if reason := self.card.unsupported(dtype):
             return reason
-        if cache_dtype is not None and jnp.dtype(cache_dtype) != jnp.dtype(dtype):
-            return f"the kernels take a cache of the queries' type, not {jnp.dtype(cache_dtype).name}"
+        cache_dtype = jnp.dtype(dtype if cache_dtype is None else cache_dtype)
+        if cache_dtype not in (jnp.dtype(dtype), FP8):
+            return f"the kernels take a cache of the queries' type or {FP8.name}, not {cache_dtype.name}"
         if head_dim not in HEAD_DIMS:
             return f"the kernels take head sizes {HEAD_DIMS}, not {head_dim}"
         if page_size not in PAGE_SIZES:
             return f"the kernels take page sizes {PAGE_SIZES}, not {page_size}"
-        needed = max(tiling.shared_bytes(head_dim) for tiling in self.tilings(head_dim))
+        jobs = Job("decode", head_dim, cache_dtype == FP8), Job("prefill", head_dim, cache_dtype == FP8)
+        needed = max(self.tiling(job).shared_bytes(job) for job in jobs)
         if needed > self.card.shared_bytes:
             return f"the kernels need {needed} bytes of shared memory, and the card has {self.card.shared_bytes}"
         return None
 
-    def tilings(self, head_dim: int) -> tuple[Tiling, Tiling]:
-        """The block sizes of decode and of prefill."""
-        return (
-            self.decode_tiling or decode_tiling(self.card, head_dim),
-            self.prefill_tiling or prefill_tiling(self.card, head_dim),
-        )
+    def tiling(self, job: Job) -> Tiling:
+        given = self.decode_tiling if job.step == "decode" else self.prefill_tiling
+        return given or choose_tiling(self.card, job)
 
     def decode(
         self, queries: Float[Array, "rows heads head_dim"], cache: KVPages, rows: PagedRows, rule: ScoreRule
     ) -> Float[Array, "rows heads head_dim"]:
-        tiling, _ = self.tilings(queries.shape[-1])
-        return decode(self._spec(tiling, queries, cache, rule), queries, cache, rows)
+        return decode(self._spec("decode", queries, cache, rule), queries, cache, rows)
 
     def prefill(
         self, queries: Float[Array, "tokens heads head_dim"], cache: KVPages, rows: PagedRows, rule: ScoreRule
     ) -> Float[Array, "tokens heads head_dim"]:
-        _, tiling = self.tilings(queries.shape[-1])
-        return prefill(self._spec(tiling, queries, cache, rule), queries, cache, rows)
+        return prefill(self._spec("prefill", queries, cache, rule), queries, cache, rows)
 
-    def _spec(self, tiling: Tiling, queries: Array, cache: KVPages, rule: ScoreRule) -> KernelSpec:
+    def _spec(self, step: Step, queries: Array, cache: KVPages, rule: ScoreRule) -> KernelSpec:
         heads, (_, kv_heads, page_size, head_dim) = queries.shape[1], cache.keys.shape
-        if reason := self.unsupported(head_dim, queries.dtype, page_size):
+        if reason := self.unsupported(head_dim, queries.dtype, page_size, cache.keys.dtype):
             raise ValueError(f"{self.name}: {reason}.")
-        if cache.keys.dtype != queries.dtype:
-            raise ValueError(f"The queries are {queries.dtype}, but the cache is {cache.keys.dtype}.")
         if heads % kv_heads:
             raise ValueError(f"{heads} query heads cannot be shared out among {kv_heads} KV heads.")
-        return KernelSpec(self.card, tiling, rule, heads, kv_heads, head_dim, page_size, queries.dtype, self.interpret)
+        job = Job(step, head_dim, fp8_cache=cache.keys.dtype == FP8)
+        shape = heads, kv_heads, head_dim, page_size
+        return KernelSpec(self.card, self.tiling(job), rule, *shape, queries.dtype, job.fp8_cache, self.interpret)

@@ -1,106 +1,97 @@
 """Decode: one query token a row.
 
-The key blocks of all rows, laid end to end, are cut into equal shares, one for each worker. So the card is evenly
-loaded by one long row, many short ones or any mix. A worker leaves a partial result for each row it touches, and a
-second kernel merges them.
+A worker streams its share of the key blocks through a ring, which does not drain where one row ends and the next
+begins. It leaves a partial result for each row it touches, and a second kernel merges them.
 """
 
-from typing import NamedTuple
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float, Int
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
 
-from meshserve.kernels_pallas.mosaic.flash import QueryTile, attend
 from meshserve.kernels_pallas.mosaic.merge import Partials, merge
-from meshserve.kernels_pallas.mosaic.products import products_for
-from meshserve.kernels_pallas.mosaic.rings import KeyRun, private_ring, run_start
-from meshserve.kernels_pallas.mosaic.rows import SKIP, scatter_rows
+from meshserve.kernels_pallas.mosaic.rings import Block, Piece, Reader, Side
+from meshserve.kernels_pallas.mosaic.rows import scatter_columns, store_per_column
+from meshserve.kernels_pallas.mosaic.shares import Shares, Stream, share_out
 from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref, Scalar
-from meshserve.kernels_pallas.mosaic.tiling import WARPGROUP_QUERIES
-from meshserve.kernels_pallas.mosaic.turns import Turns
+from meshserve.kernels_pallas.mosaic.thin import ThinSoftmax, load_queries, score, value_slices
+from meshserve.kernels_pallas.mosaic.tiling import REDUCTION_BYTES
 from meshserve.kernels_pallas.paged import KVPages, PagedRows
-
-# A smaller share costs more to merge than it saves.
-_LEAST_SHARE = 2
-
-
-class Shares(NamedTuple):
-    """Worker w takes blocks [w * size, (w + 1) * size), and leaves its result for row r in slot w + r."""
-
-    size: Int[Array, " 1"]
-    first_blocks: Int[Array, " rows"]
-    first_rows: Int[Array, " workers"]
-    stop_rows: Int[Array, " workers"]
-    first_slots: Int[Array, " rows"]
-    slot_counts: Int[Array, " rows"]
-
-
-def share_out(spec: KernelSpec, context_lens: Int[Array, " rows"], workers: int) -> Shares:
-    blocks = pl.cdiv(context_lens - run_start(spec, context_lens - 1), spec.tiling.keys)
-    stop_blocks = jnp.cumsum(blocks)
-    first_blocks, total = stop_blocks - blocks, stop_blocks[-1:]
-    size = jnp.maximum(pl.cdiv(total, workers), _LEAST_SHARE)
-
-    share_starts = jnp.arange(workers) * size
-    share_stops = jnp.minimum(share_starts + size, total)
-    first_workers = lax.div(first_blocks, size)
-    return Shares(
-        size,
-        first_blocks,
-        first_rows=(stop_blocks <= share_starts[:, None]).sum(axis=1),
-        stop_rows=(first_blocks < share_stops[:, None]).sum(axis=1),
-        first_slots=first_workers + jnp.arange(len(blocks)),
-        slot_counts=jnp.where(blocks > 0, pl.cdiv(stop_blocks, size) - first_workers, 0),
-    )
 
 
 def decode(
     spec: KernelSpec, queries: Float[Array, "rows heads head_dim"], cache: KVPages, rows: PagedRows
 ) -> Float[Array, "rows heads head_dim"]:
-    tiles_per_group = pl.cdiv(spec.group, WARPGROUP_QUERIES)
+    tiles_per_group = spec.padded_group // spec.decode_queries
     workers = max(spec.resident_blocks // (spec.kv_heads * tiles_per_group), 1)
-    ring_type, layout = private_ring(spec), products_for(spec).layout
+    stream, shares, slots = share_out(spec, rows, workers)
 
     def paged_decode(
-        queries: Ref,
-        cache: KVPages,
-        page_table: Ref,
-        context_lens: Ref,
-        shares: Shares,
-        outputs: Ref,
-        log_totals: Ref,
-        tile_buffer: Ref,
-        *ring_scratch: Ref,
+        queries: Ref, cache: KVPages, stream: Stream, shares: Shares, partials: Partials, weights: Ref, *scratch: Ref
     ) -> None:
-        worker, kv_head = lax.axis_index("worker"), lax.axis_index("kv_head")
-        first_in_group = lax.axis_index("tile") * WARPGROUP_QUERIES
-        ring = ring_type(spec, cache, page_table, *ring_scratch)
+        _work(spec, queries, Reader.over(spec, cache, *scratch), stream, shares, partials, weights)
 
-        @pl.loop(shares.first_rows[worker], shares.stop_rows[worker])
-        def _(row: Scalar) -> None:
-            position, size = context_lens[row] - 1, shares.size[0]
-            row_start = run_start(spec, position)
-            share_start = row_start + (worker * size - shares.first_blocks[row]) * spec.tiling.keys
-            share_stop = share_start + size * spec.tiling.keys
-            run = KeyRun(row, kv_head, jnp.maximum(share_start, row_start), jnp.minimum(share_stop, position + 1))
-            tile = QueryTile(kv_head, row * spec.group + first_in_group, (row + 1) * spec.group, position - row)
-            softmax = attend(spec, queries, tile, tile_buffer, run, ring, Turns())
-
-            targets = tile.targets(spec, layout)
-            targets = jnp.where(targets == SKIP, SKIP, targets + worker * spec.heads)
-            scatter_rows(spec, outputs, targets, softmax.outputs(layout), layout)
-            scatter_rows(spec, log_totals, targets, softmax.log_total(), layout)
-
-    shares = share_out(spec, rows.context_lens, workers)
-    slot_heads = (workers + len(queries)) * spec.heads
-    partials = spec.kernel(
+    slot_count = workers + len(queries)
+    shapes = (slot_count * spec.heads, spec.head_dim), (slot_count * spec.padded_heads,)
+    [partials] = spec.kernel(
         paged_decode,
-        out_type=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((slot_heads, spec.head_dim), (slot_heads,))],
-        scratch_types=(spec.shared_heads(WARPGROUP_QUERIES), *ring_type.scratch(spec)),
+        out_type=[Partials(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))],
+        scratch_types=(plgpu.SMEM((spec.tiling.keys, spec.decode_queries), spec.dtype), *Reader.scratch(spec)),
         grid=(workers, spec.kv_heads, tiles_per_group),
         grid_names=("worker", "kv_head", "tile"),
-    )(queries.reshape(-1, spec.head_dim), cache, rows.page_table, rows.context_lens, shares)
-    return merge(spec, Partials(*partials), shares.first_slots, shares.slot_counts).reshape(queries.shape)
+        reduction_bytes=REDUCTION_BYTES,
+    )(queries.reshape(-1, spec.head_dim), cache, stream, shares)
+    return merge(spec, partials, slots.first, slots.count).reshape(queries.shape)
+
+
+def _work(
+    spec: KernelSpec, queries: Ref, reader: Reader, stream: Stream, shares: Shares, partials: Partials, weights: Ref
+) -> None:
+    worker, kv_head, tile = map(lax.axis_index, ("worker", "kv_head", "tile"))
+    first_in_group, stages = tile * spec.decode_queries, spec.tiling.stages
+    first_block, stop_block = shares.first_blocks[worker], shares.stop_blocks[worker]
+    first_row, stop_row = shares.first_rows[worker], shares.stop_rows[worker]
+    fetched_row = shares.last_opening_rows[worker]
+    opening = [
+        [Piece(shares.opening_pages[worker, stage, i], kv_head) for i in range(spec.copies_per_block)]
+        for stage in range(stages)
+    ]
+    for stage, pieces in enumerate(opening):
+        block = Block(first_block + stage, stop_block)
+        pl.when(block.exists)(partial(reader.ring.fetch_both, pieces, block))
+
+    def attend_row(row: Scalar, fetched_row: Scalar) -> Scalar:
+        group_start, context_len = row * spec.heads + kv_head * spec.group, stream.context_lens[row]
+        row_queries = load_queries(spec, queries, group_start + first_in_group, group_start + spec.group)
+
+        def attend_block(number: Scalar, carry: tuple[ThinSoftmax, Scalar]) -> tuple[ThinSoftmax, Scalar]:
+            (softmax, fetched_row), block = carry, Block(number, stop_block)
+            # Looking up the pages that will replace this block's first hides that latency behind the wait.
+            fetched_row = stream.row_of(number + stages, fetched_row)
+            successor = [Piece(page, kv_head) for page in stream.pages(spec, fetched_row, number + stages)]
+
+            with reader.reading(block, Side.KEYS, successor) as keys:
+                scores = score(spec, keys, row_queries, stream.first_key(spec, row, number), context_len)
+            softmax = softmax.with_scores(spec, scores, weights)
+            with reader.reading(block, Side.VALUES, successor) as values:
+                softmax = softmax.with_values(spec, values, weights)
+            return softmax, fetched_row
+
+        start = jnp.where(row == first_row, first_block, stream.stop_blocks[jnp.maximum(row - 1, 0)])
+        stop = jnp.minimum(stream.stop_blocks[row], stop_block)
+        softmax, fetched_row = lax.fori_loop(start, stop, attend_block, (ThinSoftmax.empty(spec), fetched_row))
+
+        outputs, log_totals = softmax.finish()
+        slot = worker + row
+        padded_head = slot * spec.padded_heads + kv_head * spec.padded_group + first_in_group
+        store_per_column(spec, partials.log_totals, padded_head, log_totals)
+        head = slot * spec.heads + kv_head * spec.group + first_in_group
+        for part, columns in zip(outputs, value_slices(spec.head_dim), strict=True):
+            scatter_columns(spec, partials.outputs, (head, columns.start), part, spec.group - first_in_group)
+        return fetched_row
+
+    lax.fori_loop(first_row, stop_row, attend_row, fetched_row)

@@ -1,4 +1,4 @@
-"""Flash attention of one warpgroup's queries over one run of keys. Decode and prefill share it."""
+"""Flash attention of one warpgroup's queries over one run of keys. Prefill runs this for each tile."""
 
 import math
 from typing import NamedTuple
@@ -8,16 +8,18 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from meshserve.kernels_pallas.mosaic.feeds import Feed, KeyRun
 from meshserve.kernels_pallas.mosaic.products import Outputs, Scores, products_for
-from meshserve.kernels_pallas.mosaic.rings import KeyRun, Ring, Side
+from meshserve.kernels_pallas.mosaic.rings import Side
 from meshserve.kernels_pallas.mosaic.rows import SKIP, across, gather_rows, row_numbers
-from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref, Scalar
-from meshserve.kernels_pallas.mosaic.tiling import WARPGROUP_QUERIES
+from meshserve.kernels_pallas.mosaic.spec import MMA_COLUMNS, KernelSpec, Layout, Ref, Scalar
+from meshserve.kernels_pallas.mosaic.tiling import WARPGROUP_ROWS
 from meshserve.kernels_pallas.mosaic.turns import Turns
 
 PerQuery = Float[Array, " queries"]
 
-_STRIP = 8  # The columns of a tensor-core tile.
+# A finite peak keeps inf - inf out of a query that has seen no key yet.
+LOWEST_PEAK = -1e30
 
 
 class QueryTile(NamedTuple):
@@ -34,12 +36,12 @@ class QueryTile(NamedTuple):
 
     def sources(self, spec: KernelSpec, layout: Layout) -> Int[Array, " queries"]:
         """Where each query is in an array of [tokens * heads, head_dim]."""
-        numbers = jnp.minimum(self.start + row_numbers(WARPGROUP_QUERIES, layout), self.stop - 1)
+        numbers = jnp.minimum(self.start + row_numbers(WARPGROUP_ROWS, layout), self.stop - 1)
         tokens = lax.div(numbers, spec.group)
         return tokens * spec.heads + self.kv_head * spec.group + (numbers - tokens * spec.group)
 
     def targets(self, spec: KernelSpec, layout: Layout) -> Int[Array, " queries"]:
-        is_owned = self.start + row_numbers(WARPGROUP_QUERIES, layout) < self.stop
+        is_owned = self.start + row_numbers(WARPGROUP_ROWS, layout) < self.stop
         return jnp.where(is_owned, self.sources(spec, layout), SKIP)
 
     def position(self, spec: KernelSpec, tile_rows: Int[Array, "*shape"] | int) -> Int[Array, "*shape"]:
@@ -55,34 +57,30 @@ class Softmax(NamedTuple):
 
     @classmethod
     def empty(cls, queries: int, head_dim: int, layout: Layout) -> "Softmax":
-        # A finite peak keeps inf - inf out of a query that has seen no key yet.
-        peak, total = (plgpu.layout_cast(jnp.full(queries, x, jnp.float32), layout.reduce(1)) for x in (-1e30, 0))
+        peak, total = (plgpu.layout_cast(jnp.full(queries, x, jnp.float32), layout.reduce(1)) for x in (LOWEST_PEAK, 0))
         return cls(peak, total, plgpu.layout_cast(jnp.zeros((queries, head_dim), jnp.float32), layout))
 
     def outputs(self, layout: Layout) -> Outputs:
         """Zero for a query that saw no key."""
         return self.weighted * across(1 / jnp.maximum(self.total, 1e-30), self.weighted.shape[1], layout)
 
-    def log_total(self) -> PerQuery:
-        return self.peak + jnp.log2(self.total)
-
 
 def coalesced_layout(spec: KernelSpec) -> Layout:
     """A query tile's layout for moving it to or from global memory."""
-    return plgpu.Layout.SMEM_GMEM_COPY((WARPGROUP_QUERIES, spec.head_dim), spec.dtype, spec.swizzle)
+    return plgpu.Layout.SMEM_GMEM_COPY((WARPGROUP_ROWS, spec.head_dim), spec.dtype, spec.swizzle)
 
 
 def attend(
-    spec: KernelSpec, queries: Ref, tile: QueryTile, tile_buffer: Ref, run: KeyRun, ring: Ring, turns: Turns
+    spec: KernelSpec, queries: Ref, tile: QueryTile, tile_buffer: Ref, run: KeyRun, feed: Feed, turns: Turns
 ) -> Softmax:
     products = products_for(spec)
     layout = products.layout
 
     def attend_block(block: Scalar, softmax: Softmax) -> Softmax:
-        scores = products.score(tile_buffer, ring.wait(run, block, Side.KEYS), meanwhile=turns.swap)
-        ring.release(run, block, Side.KEYS)
+        with feed.reading(run, block, Side.KEYS) as keys:
+            scores = products.score(tile_buffer, keys, meanwhile=turns.swap)
 
-        scores, scale = _cap(spec, scores)
+        scores, scale = capped(spec, scores)
         scores = _mask(spec, scores, tile, run.start + block * spec.tiling.keys, layout)
         peak = jnp.maximum(softmax.peak, scores.max(axis=1) * scale)
         decay = jnp.exp2(softmax.peak - peak)
@@ -92,24 +90,23 @@ def attend(
         # Without this the compiler may sink the arithmetic above into the turn on the tensor cores.
         weights, weighted = lax.optimization_barrier((weights.astype(spec.dtype), weighted))
 
-        values = ring.wait(run, block, Side.VALUES)
-        turns.swap()
-        weighted = products.accumulate(weighted, weights, values)
-        ring.release(run, block, Side.VALUES)
+        with feed.reading(run, block, Side.VALUES) as values:
+            turns.swap()
+            weighted = products.accumulate(weighted, weights, values)
         return Softmax(peak, total, weighted)
 
-    ring.begin(run)
+    feed.begin(run)
     coalesced = coalesced_layout(spec)
     tile_buffer[...] = gather_rows(spec, queries, tile.sources(spec, coalesced), coalesced)
     if spec.card.has_wgmma:
         plgpu.commit_smem()  # wgmma does not see ordinary stores without this fence.
     turns.join()
-    softmax = lax.fori_loop(0, run.blocks(spec), attend_block, Softmax.empty(WARPGROUP_QUERIES, spec.head_dim, layout))
+    softmax = lax.fori_loop(0, run.blocks(spec), attend_block, Softmax.empty(WARPGROUP_ROWS, spec.head_dim, layout))
     turns.leave()
     return softmax
 
 
-def _cap(spec: KernelSpec, products: Scores) -> tuple[Scores, float]:
+def capped(spec: KernelSpec, products: Scores) -> tuple[Scores, float]:
     """The scores, short of a factor that takes them to base 2. Left for later, it fuses with a subtraction."""
     rule = spec.rule
     if rule.soft_cap is None:
@@ -123,9 +120,9 @@ def _mask(spec: KernelSpec, scores: Scores, tile: QueryTile, first_key: Scalar, 
 
     def hide(scores: Scores) -> Scores:
         # Built from one narrow strip: a full-width iota would hold a register for each column through the loop.
-        positions = across(tile.position(spec, row_numbers(queries, layout)), _STRIP, layout)
+        positions = across(tile.position(spec, row_numbers(queries, layout)), MMA_COLUMNS, layout)
         strip = positions - first_key - plgpu.broadcasted_iota(jnp.int32, positions.shape, 1, layout=layout)
-        distances = jnp.concatenate([strip - column for column in range(0, keys, _STRIP)], axis=1)
+        distances = jnp.concatenate([strip - column for column in range(0, keys, MMA_COLUMNS)], axis=1)
         is_visible = distances >= 0 if window is None else (distances >= 0) & (distances < window)
         return jnp.where(is_visible, scores, -jnp.inf)
 

@@ -15,14 +15,14 @@ from meshserve.kernels_pallas.mosaic.rows import SKIP, across, gather_rows, row_
 from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref, Scalar
 
 _HEADS_PER_BLOCK = 4  # One for each warp.
-_SLOTS_PER_STEP = 8  # Their loads are in flight together, so a long row waits for memory less often.
+SLOTS_PER_STEP = 8  # Their loads are in flight together, so a long row waits for memory less often.
 
 
 class Partials(NamedTuple):
     """Slots that no worker wrote are uninitialised."""
 
     outputs: Float[Array, "slots*heads head_dim"]
-    log_totals: Float[Array, " slots*heads"]
+    log_totals: Float[Array, " slots*kv_heads*padded_group"]
 
 
 def merge(
@@ -34,14 +34,17 @@ def merge(
         row = lax.axis_index("row")
         heads = lax.axis_index("heads") * _HEADS_PER_BLOCK + row_numbers(_HEADS_PER_BLOCK, layout)
         first_slot, count = first_slots[row], slot_counts[row]
+        real_heads = jnp.minimum(heads, spec.heads - 1)
+        padded_heads = real_heads + lax.div(real_heads, spec.group) * (spec.padded_group - spec.group)
 
         def load(index: Scalar) -> tuple[Array, Array]:
-            sources = (first_slot + jnp.minimum(index, count - 1)) * spec.heads + jnp.minimum(heads, spec.heads - 1)
-            outputs, log_total = (gather_rows(spec, ref, sources, layout) for ref in partials)
+            slot = first_slot + jnp.minimum(index, count - 1)
+            outputs = gather_rows(spec, partials.outputs, slot * spec.heads + real_heads, layout)
+            log_total = gather_rows(spec, partials.log_totals, slot * spec.padded_heads + padded_heads, layout)
             return outputs, log_total + jnp.where(index < count, 0.0, -jnp.inf)
 
         def merge_step(step: Scalar, softmax: Softmax) -> Softmax:
-            for outputs, log_total in [load(step * _SLOTS_PER_STEP + i) for i in range(_SLOTS_PER_STEP)]:
+            for outputs, log_total in [load(step * SLOTS_PER_STEP + i) for i in range(SLOTS_PER_STEP)]:
                 peak = jnp.maximum(softmax.peak, log_total)
                 decay, weight = jnp.exp2(softmax.peak - peak), jnp.exp2(log_total - peak)
                 weighted = softmax.weighted * across(decay, spec.head_dim, layout)
@@ -50,7 +53,7 @@ def merge(
             return softmax
 
         empty = Softmax.empty(_HEADS_PER_BLOCK, spec.head_dim, layout)
-        softmax = lax.fori_loop(0, pl.cdiv(count, _SLOTS_PER_STEP), merge_step, empty)
+        softmax = lax.fori_loop(0, pl.cdiv(count, SLOTS_PER_STEP), merge_step, empty)
         targets = jnp.where(heads < spec.heads, row * spec.heads + heads, SKIP)
         scatter_rows(spec, merged, targets, softmax.outputs(layout).astype(spec.dtype), layout)
 

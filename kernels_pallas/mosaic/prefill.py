@@ -14,17 +14,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from meshserve.kernels_pallas.mosaic.feeds import Feed, KeyRun, PrivateFeed, SharedFeed
 from meshserve.kernels_pallas.mosaic.flash import QueryTile, attend, coalesced_layout
 from meshserve.kernels_pallas.mosaic.products import products_for
-from meshserve.kernels_pallas.mosaic.rings import KeyRun, Ring, SharedRing, private_ring, run_start
+from meshserve.kernels_pallas.mosaic.rings import Reader
 from meshserve.kernels_pallas.mosaic.rows import scatter_rows
 from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref, Scalar
-from meshserve.kernels_pallas.mosaic.tiling import WARPGROUP_QUERIES
+from meshserve.kernels_pallas.mosaic.tiling import WARPGROUP_ROWS
 from meshserve.kernels_pallas.mosaic.turns import PingPong, Turns
 from meshserve.kernels_pallas.paged import KVPages, PagedRows
 
 # Three warpgroups start with 168 registers a thread. The one that fetches hands most of its own to the other two.
-_ATTENDING_REGISTERS, _FETCHING_REGISTERS = 232, 40
+_REGISTERS, _FETCHING_REGISTERS, _WIDENING_REGISTERS = 3 * 168, 40, 56
 
 
 class Tiles(NamedTuple):
@@ -51,7 +52,7 @@ def cut_tiles(spec: KernelSpec, rows: PagedRows, tokens: int, most_tiles: int) -
     query_starts = token_starts[row] * spec.group + (stop_tiles[row] - 1 - tiles) * spec.tiling.queries
     query_stops = jnp.minimum(query_starts + spec.tiling.queries, token_stops[row] * spec.group)
     position_offsets = context_lens[row] - token_stops[row]
-    key_starts = run_start(spec, lax.div(query_starts, spec.group) + position_offsets)
+    key_starts = spec.first_visible_page(lax.div(query_starts, spec.group) + position_offsets)
     key_stops = jnp.maximum(pl.cdiv(query_stops, spec.group) + position_offsets, 0)
     return Tiles(stop_tiles[-1:], row, query_starts, query_stops, position_offsets, key_starts, key_stops)
 
@@ -75,45 +76,46 @@ def prefill(
             @pl.loop(0, pl.cdiv(tiles.total[0] - worker, workers))
             def _(lap: Scalar) -> None:
                 i = lap * workers + worker
-                start = tiles.query_starts[i] + warpgroup * WARPGROUP_QUERIES
+                start = tiles.query_starts[i] + warpgroup * WARPGROUP_ROWS
                 tile = QueryTile(kv_head, start, tiles.query_stops[i], tiles.position_offsets[i])
-                action(tile, KeyRun(tiles.rows[i], kv_head, tiles.key_starts[i], tiles.key_stops[i]))
+                action(tile, KeyRun(page_table, tiles.rows[i], kv_head, tiles.key_starts[i], tiles.key_stops[i]))
 
-        def attend_and_store(ring: Ring, turns: Turns, tile: QueryTile, run: KeyRun) -> None:
+        def attend_and_store(feed: Feed, turns: Turns, tile: QueryTile, run: KeyRun) -> None:
             buffer, coalesced = buffers.at[warpgroup], coalesced_layout(spec)
-            softmax = attend(spec, queries, tile, buffer, run, ring, turns)
+            softmax = attend(spec, queries, tile, buffer, run, feed, turns)
             # A pass through shared memory turns many narrow stores into a few wide ones.
             buffer[...] = softmax.outputs(products_for(spec).layout).astype(spec.dtype)
             scatter_rows(spec, outputs, tile.targets(spec, coalesced), plgpu.load(buffer, layout=coalesced), coalesced)
 
         if warpgroups == 1:
-            for_each_tile(partial(attend_and_store, private_ring(spec)(spec, cache, page_table, *scratch), Turns()))
+            for_each_tile(partial(attend_and_store, PrivateFeed(spec, Reader.over(spec, cache, *scratch)), Turns()))
             return
 
-        turn_barrier, *ring_scratch = scratch
-        ring = SharedRing(spec, cache, page_table, *ring_scratch)
+        turn_barrier, *feed_scratch = scratch
+        feed = SharedFeed.over(spec, cache, *feed_scratch)
+        fetching_registers = _WIDENING_REGISTERS if spec.fp8_cache else _FETCHING_REGISTERS
 
         def attending() -> None:
-            plgpu.set_max_registers(_ATTENDING_REGISTERS, action="increase")
-            ring.open()
-            for_each_tile(partial(attend_and_store, ring, PingPong(warpgroup, turn_barrier)))
+            plgpu.set_max_registers((_REGISTERS - fetching_registers) // warpgroups, action="increase")
+            feed.open()
+            for_each_tile(partial(attend_and_store, feed, PingPong(warpgroup, turn_barrier)))
 
         def fetching() -> None:
-            plgpu.set_max_registers(_FETCHING_REGISTERS, action="decrease")
-            for_each_tile(lambda _, run: ring.fill(run))
-            ring.close()
+            plgpu.set_max_registers(fetching_registers, action="decrease")
+            for_each_tile(lambda _, run: feed.fill(run))
+            feed.close()
 
         lax.cond(warpgroup < warpgroups, attending, fetching)
 
     if warpgroups == 1:
-        threads, scratch = 1, private_ring(spec).scratch(spec)
+        threads, scratch = 1, Reader.scratch(spec)
     else:
-        threads, scratch = warpgroups + 1, (plgpu.Barrier(num_arrivals=warpgroups), *SharedRing.scratch(spec))
+        threads, scratch = warpgroups + 1, (plgpu.Barrier(num_arrivals=warpgroups), *SharedFeed.scratch(spec))
     flat_queries = queries.reshape(-1, spec.head_dim)
     return spec.kernel(
         paged_prefill,
         out_type=jax.ShapeDtypeStruct(flat_queries.shape, spec.dtype),
-        scratch_types=(spec.shared_heads(warpgroups, WARPGROUP_QUERIES), *scratch),
+        scratch_types=(spec.shared_heads(warpgroups, WARPGROUP_ROWS), *scratch),
         # The last axis varies fastest, so blocks are launched in the order of their tiles.
         grid=(workers, spec.kv_heads),
         grid_names=("worker", "kv_head"),

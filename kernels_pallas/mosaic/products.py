@@ -1,4 +1,4 @@
-"""Attention's two matrix products, on each kind of tensor core."""
+"""Prefill's two matrix products, on each kind of tensor core."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,7 +40,9 @@ class Wgmma:
 
     def accumulate(self, outputs: Outputs, weights: Scores, values: Ref) -> Outputs:
         if self.spec.interpret and jax.__version_info__ < (0, 12):  # That interpreter has no wgmma from registers.
-            return Mma(self.spec).accumulate(outputs, weights, values)
+            outputs = Mma(self.spec).accumulate(outputs, weights, values)
+            self.spec.fence()
+            return outputs
         return pl.run_state(lambda total: plgpu.wgmma(total, weights, values))(plgpu.ACC.init(outputs))
 
 
@@ -63,7 +65,6 @@ class Mma:
         for start in range(0, self.spec.head_dim, depth):
             left = plgpu.load(queries.at[:, start : start + depth], layout=plgpu.Layout.MMA_LHS(self.spec.dtype))
             scores = self._multiply_add(scores, left, keys.at[:, start : start + depth].transpose((1, 0)))
-        self._finish_reading()
         meanwhile()
         return scores
 
@@ -72,16 +73,10 @@ class Mma:
         for start in range(0, values.shape[0], _MMA_DEPTH):
             keys = slice(start, start + _MMA_DEPTH)
             outputs = self._multiply_add(outputs, weights[:, keys], values.at[keys])
-        self._finish_reading()
         return outputs
 
     def _multiply_add(self, total: Array, left: Array, right_tile: Ref) -> Array:
         return multiply_add(total, left, right_tile, self.spec.interpret is not None)
-
-    def _finish_reading(self) -> None:
-        """The copy engine needs a fence before it refills a buffer that ordinary loads have read."""
-        if self.spec.card.has_tma or self.spec.interpret:
-            plgpu.commit_smem()
 
     def _as_left_operand(self, weights: Scores) -> Scores:
         """Each thread already holds the elements it needs, in order, but Pallas has no cast between the layouts."""
@@ -101,7 +96,10 @@ class Mma:
 
 def multiply_add(total: Array, left: Array, right_tile: Ref, interpret: bool) -> Array:
     """`total + left @ right_tile` with mma, for a tile in shared memory."""
-    right = plgpu.load(right_tile, layout=plgpu.Layout.MMA_RHS(right_tile.dtype))
+    return mma(total, left, plgpu.load(right_tile, layout=plgpu.Layout.MMA_RHS(right_tile.dtype)), interpret)
+
+
+def mma(total: Array, left: Array, right: Array, interpret: bool) -> Array:
     if interpret:  # It has no mma.
         return total + jnp.dot(left.astype(jnp.float32), right.astype(jnp.float32))
     return plgpu.mma(total, left, right)

@@ -1,22 +1,23 @@
-"""Streaming a row's pages through a ring of shared-memory buffers.
+"""Streaming pages through a ring of shared-memory buffers.
 
-A reader calls `begin` for a run of keys. Then, block after block, it calls `wait` and `release` for the keys and then
-for the values. The two sides are refilled apart, so even a ring of one stage fetches one while the other is in use.
+Block after block, a reader takes the keys and then the values. The two sides are refilled apart, so even a ring of one
+stage fetches one while the other is in use.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Int
 
 from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref, Scalar
+from meshserve.kernels_pallas.mosaic.widen import widen_block
 from meshserve.kernels_pallas.paged import KVPages
 
 
@@ -25,94 +26,89 @@ class Side(IntEnum):
     VALUES = 1
 
 
-class KeyRun(NamedTuple):
-    """Positions [start, stop) of one row and KV head. `start` is a whole number of blocks past the start of a page."""
+class Piece(NamedTuple):
+    """What one copy moves: a page, unless a block is smaller.
 
-    row: Scalar
+    A block's pieces must fill its buffer: stale shared memory may hold a NaN, which a weight of zero would not cancel.
+    """
+
+    page: Scalar
     kv_head: Scalar
-    start: Scalar
+    first_key: Scalar | int = 0
+
+
+class Block(NamedTuple):
+    """One of the consecutively numbered blocks that pass through a ring."""
+
+    number: Scalar
     stop: Scalar
 
-    def blocks(self, spec: KernelSpec) -> Scalar:
-        return pl.cdiv(self.stop - self.start, spec.tiling.keys)
+    @property
+    def exists(self) -> Scalar:
+        return self.number < self.stop
 
+    def later(self, count: int) -> "Block":
+        return Block(self.number + count, self.stop)
 
-def run_start(spec: KernelSpec, positions: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
-    """The start of the first page that a query at each position can see."""
-    if spec.rule.window is None:
-        return jnp.zeros_like(positions)
-    first_visible = jnp.maximum(positions - spec.rule.window + 1, 0)
-    return first_visible - lax.rem(first_visible, spec.page_size)
+    def slot(self, stages: int, side: Side) -> Scalar:
+        return lax.rem(self.number, stages) * len(Side) + side.value
 
 
 @dataclass(frozen=True)
 class Ring(ABC):
+    """For a warpgroup that fetches for itself. It starts with `fetch_both` for as many blocks as there are stages."""
+
     spec: KernelSpec
     cache: KVPages
-    page_table: Ref
     buffers: Ref
 
     @classmethod
-    def scratch(cls, spec: KernelSpec) -> tuple[Any, ...]:
+    def scratch(cls, spec: KernelSpec, stages: int) -> tuple[Any, ...]:
         """What to allocate for the fields from `buffers` on."""
-        return (spec.shared_heads(spec.tiling.stages * len(Side), spec.tiling.keys),)
+        return (spec.shared_pages(stages * len(Side), spec.tiling.keys),)
 
-    def begin(self, run: KeyRun) -> None:
-        @pl.loop(0, jnp.minimum(run.blocks(self.spec), self.spec.tiling.stages))
-        def _(block: Scalar) -> None:
-            for side in Side:
-                self._fetch(run, block, side)
+    @property
+    def stages(self) -> int:
+        return self.buffers.shape[0] // len(Side)
+
+    def fetch_both(self, pieces: list[Piece], block: Block) -> None:
+        for side in Side:
+            self.fetch(pieces, block, side)
+
+    def fetch(self, pieces: list[Piece], block: Block, side: Side) -> None:
+        # Pallas syncs the warpgroup before a copy, so no warp is still reading the buffer.
+        slot, size = block.slot(self.stages, side), self.spec.copy_keys
+        pool: Ref = self.cache[side]
+        for i, piece in enumerate(pieces):
+            page = pool.at[piece.page, piece.kv_head]
+            source = page if size == self.spec.page_size else page.at[pl.ds(piece.first_key, size)]
+            self._copy(source, self.buffers.at[slot].at[pl.ds(i * size, size)], slot)
 
     @abstractmethod
-    def wait(self, run: KeyRun, block: Scalar, side: Side) -> Ref:
+    def wait(self, block: Block, side: Side) -> Ref:
         """Returns the block's buffer, once it is full."""
 
-    def release(self, run: KeyRun, block: Scalar, side: Side) -> None:
-        # Pallas syncs the warpgroup before a copy, so no warp is still reading the buffer.
-        successor = block + self.spec.tiling.stages
-        pl.when(successor < run.blocks(self.spec))(partial(self._fetch, run, successor, side))
+    def refill(self, block: Block, side: Side, successor: list[Piece]) -> None:
+        """Gives the block's buffer to the block that is a whole ring later, if there is one."""
+        later = block.later(self.stages)
+        pl.when(later.exists)(partial(self.fetch, successor, later, side))
 
     @abstractmethod
-    def _fetch(self, run: KeyRun, block: Scalar, side: Side) -> None: ...
-
-    def _slot(self, block: Scalar, side: Side) -> Scalar:
-        return lax.rem(block, self.spec.tiling.stages) * len(Side) + side.value
-
-    def _copies(self, run: KeyRun, block: Scalar, side: Side) -> list[tuple[Ref, Ref]]:
-        """The source and target of each copy of a block.
-
-        Past the run's end the last copy is repeated. That stays inside the page table and fills the whole buffer:
-        stale shared memory may hold a NaN, which a weight of zero would not cancel.
-        """
-        size, copies_per_page = self.spec.copy_keys, self.spec.page_size // self.spec.copy_keys
-        first, last = lax.div(run.start + block * self.spec.tiling.keys, size), lax.div(run.stop - 1, size)
-        pool: Ref = self.cache[side]
-        buffer = self.buffers.at[self._slot(block, side)]
-
-        def source(index: Scalar) -> Ref:
-            page = pool.at[self.page_table[run.row, lax.div(index, copies_per_page)], run.kv_head]
-            return page if copies_per_page == 1 else page.at[pl.ds(lax.rem(index, copies_per_page) * size, size)]
-
-        return [
-            (source(jnp.minimum(first + i, last)), buffer.at[pl.ds(i * size, size)])
-            for i in range(self.spec.copies_per_block)
-        ]
+    def _copy(self, source: Ref, target: Ref, slot: Scalar) -> None: ...
 
 
 @dataclass(frozen=True)
 class CpAsyncRing(Ring):
     """Before Hopper every thread copies its share, and can only wait for all but its newest copies."""
 
-    def wait(self, run: KeyRun, block: Scalar, side: Side) -> Ref:
-        stages = self.spec.tiling.stages
-        newer_copies = (stages * len(Side) - 1) * self.spec.copies_per_block
-        ring_is_full = block + stages < run.blocks(self.spec)
+    def wait(self, block: Block, side: Side) -> Ref:
+        newer_copies = (self.stages * len(Side) - 1) * self.spec.copies_per_block
+        ring_is_full = block.later(self.stages).exists
         lax.cond(ring_is_full, lambda: plgpu.wait_gmem_to_smem(newer_copies), lambda: plgpu.wait_gmem_to_smem(0))
-        return self.buffers.at[self._slot(block, side)]
+        return self.buffers.at[block.slot(self.stages, side)]
 
-    def _fetch(self, run: KeyRun, block: Scalar, side: Side) -> None:
-        for source, target in self._copies(run, block, side):
-            plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+    def _copy(self, source: Ref, target: Ref, slot: Scalar) -> None:
+        plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
 
 @dataclass(frozen=True)
@@ -122,63 +118,51 @@ class TmaRing(Ring):
     filled: Ref
 
     @classmethod
-    def scratch(cls, spec: KernelSpec) -> tuple[Any, ...]:
-        slots = spec.tiling.stages * len(Side)
-        return *super().scratch(spec), plgpu.Barrier(num_arrivals=spec.copies_per_block, num_barriers=slots)
+    def scratch(cls, spec: KernelSpec, stages: int) -> tuple[Any, ...]:
+        filled = plgpu.Barrier(num_arrivals=spec.copies_per_block, num_barriers=stages * len(Side))
+        return *super().scratch(spec, stages), filled
 
-    def wait(self, run: KeyRun, block: Scalar, side: Side) -> Ref:
-        slot = self._slot(block, side)
+    def wait(self, block: Block, side: Side) -> Ref:
+        slot = block.slot(self.stages, side)
         plgpu.barrier_wait(self.filled.at[slot])
         return self.buffers.at[slot]
 
-    def _fetch(self, run: KeyRun, block: Scalar, side: Side) -> None:
-        self._start(self._copies(run, block, side), self._slot(block, side))
-
-    def _start(self, copies: list[tuple[Ref, Ref]], slot: Scalar) -> None:
-        for source, target in copies:
-            plgpu.copy_gmem_to_smem(source, target, self.filled.at[slot])
+    def _copy(self, source: Ref, target: Ref, slot: Scalar) -> None:
+        plgpu.copy_gmem_to_smem(source, target, self.filled.at[slot])
 
 
 @dataclass(frozen=True)
-class SharedRing(TmaRing):
-    """Read by several warpgroups, and filled by another that does nothing else.
+class Reader:
+    """Hands a ring's blocks to the warpgroup that fetched them, in the queries' type."""
 
-    Readers call `open` once, first. The filler calls `fill` for each run that they read, and then `close`.
-    """
-
-    emptied: Ref
+    ring: Ring
+    widened: Ref | None = None  # Only for an FP8 cache.
 
     @classmethod
     def scratch(cls, spec: KernelSpec) -> tuple[Any, ...]:
-        slots = spec.tiling.stages * len(Side)
-        return *super().scratch(spec), plgpu.Barrier(num_arrivals=spec.tiling.warpgroups, num_barriers=slots)
+        widened = [spec.shared_heads(spec.tiling.keys)] if spec.fp8_cache else []
+        return _ring_type(spec).scratch(spec, spec.tiling.stages), *widened
 
-    def open(self) -> None:
-        for slot in range(self.buffers.shape[0]):
-            plgpu.barrier_arrive(self.emptied.at[slot])
+    @classmethod
+    def over(cls, spec: KernelSpec, cache: KVPages, ring_scratch: tuple[Ref, ...], *widened: Ref) -> "Reader":
+        """Takes what was allocated for `scratch`."""
+        return cls(_ring_type(spec)(spec, cache, *ring_scratch), *widened)
 
-    def begin(self, run: KeyRun) -> None:
-        """The filler needs no prompting: it may already be a run ahead."""
-
-    def release(self, run: KeyRun, block: Scalar, side: Side) -> None:
-        plgpu.barrier_arrive(self.emptied.at[self._slot(block, side)])
-
-    def fill(self, run: KeyRun) -> None:
-        @pl.loop(0, run.blocks(self.spec))
-        def _(block: Scalar) -> None:
-            for side in Side:
-                # Looking the pages up first hides that latency behind the wait.
-                copies, slot = self._copies(run, block, side), self._slot(block, side)
-                plgpu.barrier_wait(self.emptied.at[slot])
-                self._start(copies, slot)
-
-    def close(self) -> None:
-        """A card does not mind barriers left with arrivals that nobody waited for, but JAX 0.11's interpreter does."""
-        if self.spec.interpret:
-            for slot in range(self.buffers.shape[0]):
-                plgpu.barrier_wait(self.emptied.at[slot])
+    @contextmanager
+    def reading(self, block: Block, side: Side, successor: list[Piece], *, by_wgmma: bool = False) -> Iterator[Ref]:
+        """`successor` refills the block's buffer, as soon as it has been read."""
+        spec, buffer = self.ring.spec, self.ring.wait(block, side)
+        if self.widened is None:
+            yield buffer
+            if not by_wgmma:
+                spec.fence()
+            self.ring.refill(block, side, successor)
+        else:
+            widen_block(spec, buffer, self.widened, keys_at_once=32)
+            self.ring.refill(block, side, successor)
+            yield self.widened
 
 
-def private_ring(spec: KernelSpec) -> type[Ring]:
-    """The ring for a warpgroup that fetches for itself. The interpreter has no cp.async."""
+def _ring_type(spec: KernelSpec) -> type[Ring]:
+    """The interpreter has no cp.async."""
     return TmaRing if spec.card.has_tma or spec.interpret else CpAsyncRing

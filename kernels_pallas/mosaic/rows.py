@@ -18,7 +18,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, Float, Int, Shaped
 
-from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref, Scalar
 
 SKIP = -1
 
@@ -39,8 +39,14 @@ def gather_rows(spec: KernelSpec, source: Ref, rows: Int[Array, " rows"], layout
     """`source[rows]`, for a source of one or two dimensions. `layout` is that of a two-dimensional result."""
     if spec.interpret:
         return source[...].at[rows].get(mode="fill", wrap_negative_indices=False)
+    return gather_elements(spec, source, *_element_indices(source, rows, layout))
 
-    indices, layout = _element_indices(source, rows, layout)
+
+def gather_elements(spec: KernelSpec, source: Ref, indices: tuple[Array, ...], layout: Layout) -> Array:
+    """`source[indices]`, where the elements of each register are neighbours in memory."""
+    if spec.interpret:
+        return source[...].at[indices].get(mode="fill", wrap_negative_indices=False)
+
     result_type = plgpu.ShapeDtypeStruct(indices[0].shape, source.dtype, layout)
 
     @plgpu.inline_mgpu(arg_types=(_READ_ONLY, *[layout] * len(indices)), return_type=result_type)
@@ -71,6 +77,37 @@ def scatter_rows(
 
     indices, layout = _element_indices(target, rows, layout)
     scatter_elements(target, indices, values, layout)
+
+
+def scatter_columns(
+    spec: KernelSpec, target: Ref, corner: tuple[Scalar, int], sums: Float[Array, "height width"], count: Scalar
+) -> None:
+    """Stores the first `count` columns of a product's sums as rows of `target`, from `corner` on."""
+    (first_row, first_column), (height, width) = corner, sums.shape
+    if spec.interpret:
+
+        @pl.loop(0, jnp.minimum(count, width))
+        def _(i: Array) -> None:
+            target[first_row + i, first_column : first_column + height] = sums[:, i]
+
+        return
+
+    layout = plgpu.Layout.WGMMA_TRANSPOSED  # A register holds neighbours in one column.
+    columns, rows = (plgpu.broadcasted_iota(jnp.int32, sums.shape, axis, layout=layout) for axis in (0, 1))
+    indices = jnp.where(rows < count, first_row + rows, SKIP), first_column + columns
+    scatter_elements(target, indices, plgpu.layout_cast(sums, layout), layout)
+
+
+def store_per_column(spec: KernelSpec, target: Ref, start: Scalar, values: Float[Array, " width"]) -> None:
+    """Stores a value for each column of a product's sums, from an even `start` on. Pallas refuses so short a store."""
+    if spec.interpret:
+        target[pl.ds(start, len(values))] = values
+        return
+
+    layout = plgpu.Layout.WGMMA.reduce(0)
+    scatter_elements(
+        target, (start + plgpu.broadcasted_iota(jnp.int32, values.shape, 0, layout=layout),), values, layout
+    )
 
 
 def scatter_elements(target: Ref, indices: tuple[Array, ...], values: Array, layout: Layout) -> None:

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
+from meshserve.kernels_pallas.fp8.product import FP8
 from meshserve.kernels_pallas.mosaic.card import Card
-from meshserve.kernels_pallas.mosaic.tiling import ELEMENT_BYTES, Tiling
+from meshserve.kernels_pallas.mosaic.tiling import ELEMENT_BYTES, Job, Tiling
 from meshserve.kernels_pallas.paged import ScoreRule
 
 # Pallas has no public types for these.
@@ -19,6 +22,9 @@ Ref = Any
 Layout = Any
 
 Scalar = Int[Array, ""]
+
+MMA_COLUMNS = 8
+_NARROWEST_SWIZZLE = 32
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,27 @@ class KernelSpec:
     head_dim: int
     page_size: int
     dtype: DTypeLike
+    fp8_cache: bool
     interpret: plgpu.InterpretGPUParams | None
 
     @property
     def group(self) -> int:
         """The query heads that share a KV head."""
         return self.heads // self.kv_heads
+
+    @property
+    def decode_queries(self) -> int:
+        """The query heads that a decode block attends with, counting padding."""
+        tiles = pl.cdiv(self.group, Job("decode", self.head_dim).most_decode_queries)
+        return pl.cdiv(self.group, tiles * MMA_COLUMNS) * MMA_COLUMNS
+
+    @property
+    def padded_group(self) -> int:
+        return pl.cdiv(self.group, self.decode_queries) * self.decode_queries
+
+    @property
+    def padded_heads(self) -> int:
+        return self.kv_heads * self.padded_group
 
     @property
     def resident_blocks(self) -> int:
@@ -63,6 +84,25 @@ class KernelSpec:
         """Shared memory for `shape` heads, laid out as the tensor cores read it."""
         return swizzled((*shape, self.head_dim), self.dtype, self.swizzle)
 
+    def shared_pages(self, *shape: int) -> Any:
+        """The same in the cache's type. An FP8 tile has the same elements as the tile that it is widened into."""
+        if not self.fp8_cache:
+            return self.shared_heads(*shape)
+        shape, swizzle = (*shape, self.head_dim), self.swizzle // ELEMENT_BYTES
+        return swizzled(shape, FP8, swizzle) if swizzle >= _NARROWEST_SWIZZLE else plgpu.SMEM(shape, FP8)
+
+    def first_visible_page(self, positions: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+        """The position at which the first page that each query can see starts."""
+        if self.rule.window is None:
+            return jnp.zeros_like(positions)
+        first_visible = jnp.maximum(positions - self.rule.window + 1, 0)
+        return first_visible - lax.rem(first_visible, self.page_size)
+
+    def fence(self) -> None:
+        """Orders ordinary loads and stores in shared memory before what the copy engine or wgmma does there next."""
+        if self.card.has_tma or self.interpret:
+            plgpu.commit_smem()
+
     def kernel(self, body: Callable[..., None], **options: Any) -> Callable[..., Any]:
         return lane_kernel(body, interpret=self.interpret, **options)
 
@@ -76,10 +116,10 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def lane_kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
+def lane_kernel(body: Callable[..., None], reduction_bytes: int = 0, **options: Any) -> Callable[..., Any]:
     # Lane semantics takes register layouts as written, where the default would infer them.
-    # No reduction here crosses warps, so none needs scratch.
+    # Only a reduction across warps needs scratch.
     params = plgpu.CompilerParams(
-        lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, reduction_scratch_bytes=0
+        lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, reduction_scratch_bytes=reduction_bytes
     )
     return plgpu.kernel(body, compiler_params=params, **options)

@@ -1,19 +1,37 @@
 """Block sizes, and how they are chosen for a card."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from meshserve.kernels_pallas.mosaic.card import Card
 
-# The height of a tensor-core product: a warpgroup attends with this many queries at once.
-WARPGROUP_QUERIES = 64
+# The height of a tensor-core product: prefill puts its queries there, and decode its keys.
+WARPGROUP_ROWS = 64
 ELEMENT_BYTES = 2
 
 BARRIER_BYTES = 256
+# Decode's warps compare their largest scores through this much shared memory.
+REDUCTION_BYTES = 1024
+
+Step = Literal["decode", "prefill"]
+
+
+class Job(NamedTuple):
+    """What block sizes depend on, besides the card."""
+
+    step: Step
+    head_dim: int
+    fp8_cache: bool = False
+
+    @property
+    def most_decode_queries(self) -> int:
+        """The query heads that fit in a decode block's registers."""
+        return 32 if self.head_dim <= 128 else 16
 
 
 @dataclass(frozen=True)
 class Tiling:
-    keys: int = 64  # Keys in a block: 64, 128 or 256, and with mma also 32.
+    keys: int = 64  # Keys in a block: 64, 128 or 256, and for prefill with mma also 32.
     stages: int = 2  # Blocks of keys and values that shared memory holds.
     warpgroups: int = 1  # Two share each block, and a third fetches for them. Only for prefill with wgmma.
     residents: int = 2  # Thread blocks that a multiprocessor is expected to run at once.
@@ -24,26 +42,47 @@ class Tiling:
 
     @property
     def queries(self) -> int:
-        return self.warpgroups * WARPGROUP_QUERIES
+        """Those of a prefill tile."""
+        return self.warpgroups * WARPGROUP_ROWS
 
-    def shared_bytes(self, head_dim: int) -> int:
-        return (self.queries + 2 * self.stages * self.keys) * head_dim * ELEMENT_BYTES + BARRIER_BYTES
+    def shared_bytes(self, job: Job) -> int:
+        buffer = self.keys * job.head_dim * ELEMENT_BYTES
+        if not job.fp8_cache:
+            ring = 2 * self.stages * buffer
+        elif self.warpgroups == 1:
+            ring = self.stages * buffer + buffer  # A ring of FP8, and one buffer to widen into.
+        else:
+            ring = buffer + 2 * self.stages * buffer  # One stage of FP8, and a ring to widen into.
+        if job.step == "decode":
+            return ring + self.keys * job.most_decode_queries * ELEMENT_BYTES + REDUCTION_BYTES + BARRIER_BYTES
+        return ring + self.queries * job.head_dim * ELEMENT_BYTES + BARRIER_BYTES
 
-    def fits(self, card: Card, head_dim: int) -> bool:
-        return self.shared_bytes(head_dim) <= card.shared_bytes_each(self.residents)
+    def fits(self, card: Card, job: Job) -> bool:
+        return self.shared_bytes(job) <= card.shared_bytes_each(self.residents)
 
 
-def decode_tiling(card: Card, head_dim: int) -> Tiling:
-    # With mma, the widest heads leave no registers for the scores of 64 keys.
-    keys = 64 if card.has_wgmma or head_dim <= 128 else 32
-    # Resident blocks hide each other's waits, which is worth more than a second stage. Registers limit how many.
-    most_residents = 3 if card.has_wgmma and head_dim == 64 else 2
-    choices = [Tiling(keys, stages, residents=n) for n in range(most_residents, 0, -1) for stages in (2, 1)]
-    return next((tiling for tiling in choices if tiling.fits(card, head_dim)), choices[-1])
+# The fastest on a real card, by compute capability. `python scripts/gpu_check.py sweep` prints the lines to put here.
+MEASURED: dict[tuple[tuple[int, int], Job], Tiling] = {}
 
 
-def prefill_tiling(card: Card, head_dim: int) -> Tiling:
-    if not card.has_wgmma:
-        return decode_tiling(card, head_dim)
-    # The widest heads leave no registers for the scores of 128 keys.
-    return Tiling(keys=128 if head_dim <= 128 else 64, stages=2, warpgroups=2, residents=1)
+def choose_tiling(card: Card, job: Job) -> Tiling:
+    """The measured choice if there is one, or else the first guess that fits."""
+    if measured := MEASURED.get((card.capability, job)):
+        return measured
+    guesses = _decode_guesses(job) if job.step == "decode" else _prefill_guesses(card, job)
+    return next((tiling for tiling in guesses if tiling.fits(card, job)), guesses[-1])
+
+
+def _decode_guesses(job: Job) -> list[Tiling]:
+    # Resident blocks hide each other's waits. Registers limit how many.
+    most_residents = 4 if job.head_dim <= 128 else 2
+    pipelined = [Tiling(stages=2, residents=n) for n in range(most_residents, 1, -1)]
+    return [*pipelined, Tiling(stages=1, residents=2), Tiling(stages=2, residents=1), Tiling(stages=1, residents=1)]
+
+
+def _prefill_guesses(card: Card, job: Job) -> list[Tiling]:
+    # The widest heads leave registers for the scores of only half as many keys.
+    if card.has_wgmma:
+        return [Tiling(keys=128 if job.head_dim <= 128 else 64, stages=2, warpgroups=2, residents=1)]
+    keys = 64 if job.head_dim <= 128 else 32
+    return [Tiling(keys, stages, residents=n) for n in (2, 1) for stages in (2, 1)]

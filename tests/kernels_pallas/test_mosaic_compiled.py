@@ -11,7 +11,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 pytest.importorskip("jax", minversion="0.11")
 
-from meshserve.kernels_pallas.mosaic import MosaicAttention
+from meshserve.kernels_pallas.fp8.product import FP8
+from meshserve.kernels_pallas.mosaic import Job, MosaicAttention
 from meshserve.kernels_pallas.paged import KVPages, PagedRows, ScoreRule
 from tests.gpu_targets import TARGETS, needs_cuda_compiler, run_in_subprocess
 
@@ -24,25 +25,25 @@ LAYERS = {
     128: (32, 8, 16, jnp.bfloat16, ScoreRule(0.1)),
     256: (16, 8, 64, jnp.bfloat16, ScoreRule(0.1, window=4096, soft_cap=50.0)),
 }
-# The A6000 and the L4 get the same code, so they share the head sizes between them.
+# The head sizes with a 16-bit cache, and with FP8. The A6000 and the L4 get the same code, so they share them out.
 HEAD_DIMS = {
-    "h100": [64, 96, 128, 256],
-    "a100": [64, 96, 128, 256],
-    "a6000": [96, 128],
-    "l4": [64, 256],
-    "b200": [128],
-    "rtx5090": [128],
+    "h100": ([96, 128, 256], [64, 128, 256]),
+    "a100": ([64, 128, 256], [96]),
+    "a6000": ([96], [256]),
+    "l4": ([128], []),
+    "b200": ([128], []),
+    "rtx5090": ([], [128]),
 }
 PAGES, ROWS, TABLE_WIDTH, PREFILL_TOKENS = 16384, 512, 8192, 8192
 
 
-def compile_layers(target_name, head_dim, step, layers=1):
-    target = TARGETS[target_name]
+def compile_layers(target_name, job, layers=1):
+    target, (step, head_dim, fp8_cache) = TARGETS[target_name], job
     heads, kv_heads, page_size, dtype, rule = LAYERS[head_dim]
     mesh = Mesh(target.devices(), "tensor")
     array = partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, PartitionSpec()))
     queries = array((ROWS if step == "decode" else PREFILL_TOKENS, heads, head_dim), dtype)
-    pool = array((PAGES, kv_heads, page_size, head_dim), dtype)
+    pool = array((PAGES, kv_heads, page_size, head_dim), FP8 if fp8_cache else dtype)
     rows = PagedRows(*(array(shape, jnp.int32) for shape in ((ROWS, TABLE_WIDTH), (ROWS,), (ROWS + 1,))))
     attend = jax.jit(partial(getattr(MosaicAttention(target.card), step), rule=rule))
 
@@ -56,18 +57,26 @@ def compile_layers(target_name, head_dim, step, layers=1):
     return program, kernels
 
 
-def kernel_usage(target_name, head_dims):
+def kernel_usage(target_name, jobs):
     attention, usage = MosaicAttention(TARGETS[target_name].card), []
-    for head_dim in head_dims:
-        for step, tiling in zip(("decode", "prefill"), attention.tilings(head_dim), strict=True):
-            for kernel in compile_layers(target_name, head_dim, step)[1]:
-                shared_kib = 0 if "merge" in kernel.name else tiling.shared_bytes(head_dim) >> 10
-                usage.append({"head_dim": head_dim, **asdict(kernel), "shared_kib": shared_kib})
+    for job in map(Job._make, jobs):
+        (program, kernels), tiling = compile_layers(target_name, job), attention.tiling(job)
+        [kernel] = [kernel for kernel in kernels if job.step in kernel.name]
+        usage.append(
+            {
+                "job": job,
+                "kernels": [asdict(kernel) for kernel in kernels],
+                "registers": kernel.registers,
+                "residents": tiling.residents,
+                "shared_kib": tiling.shared_bytes(job) >> 10,
+                "temporary_bytes": program.memory_analysis().temp_size_in_bytes,
+            }
+        )
     return usage
 
 
 def xla_operations(step, layers):
-    program, _ = compile_layers("h100", 64, step, layers)
+    program, _ = compile_layers("h100", Job(step, 64, fp8_cache=True), layers)
     entry = program.as_text().partition("\nENTRY")[2]
     return re.findall(r" (fusion|copy|transpose|while|conditional|sort|custom-call)\(", entry)
 
@@ -78,16 +87,19 @@ def xla_operations_by_depth():
 
 @pytest.mark.parametrize("target", HEAD_DIMS)
 def test_kernels_compile_without_spills(target):
-    kernels = run_in_subprocess(kernel_usage, target, HEAD_DIMS[target])
+    heads = [(size, fp8) for sizes, fp8 in zip(HEAD_DIMS[target], (False, True), strict=True) for size in sizes]
+    jobs = [Job(step, *head) for head in heads for step in ("decode", "prefill")]
 
-    assert len(kernels) == 3 * len(HEAD_DIMS[target])
-    for kernel in kernels:
-        print(target, kernel)
-        assert kernel["spilled_bytes"] == 0
-        assert not kernel["warnings"]
-        if target == "h100" and "prefill" in kernel["name"]:
+    for job, usage in zip(jobs, run_in_subprocess(kernel_usage, target, jobs), strict=True):
+        print(target, usage)
+        assert not any(kernel["spilled_bytes"] or kernel["warnings"] for kernel in usage["kernels"])
+        _, kv_heads, page_size, *_ = LAYERS[job.head_dim]
+        assert usage["temporary_bytes"] < PAGES * kv_heads * page_size * job.head_dim // 4  # No copy of a pool.
+        # A multiprocessor has 512 registers for each of a warpgroup's threads, and hands them out in eights.
+        assert usage["registers"] <= 512 // usage["residents"] // 8 * 8
+        if target == "h100" and job.step == "prefill":
             # With fewer, the attending warpgroups would wait for ever for the registers they ask for.
-            assert kernel["registers"] == 168
+            assert usage["registers"] == 168
 
 
 def test_a_layer_adds_only_its_kernels():

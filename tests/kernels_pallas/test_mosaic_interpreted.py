@@ -13,8 +13,9 @@ pytest.importorskip("jax", minversion="0.11")
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from meshserve.kernels_pallas.cases import random_case
+from meshserve.kernels_pallas.fp8.product import FP8
 from meshserve.kernels_pallas.mosaic import MosaicAttention, Tiling
-from meshserve.kernels_pallas.paged import KVPages, ScoreRule
+from meshserve.kernels_pallas.paged import KVPages, PagedRows, ScoreRule
 from meshserve.kernels_pallas.reference import XlaAttention
 from tests.gpu_targets import TARGETS
 
@@ -44,7 +45,7 @@ def with_hostile_cache(case, rule):
     for row, (length, queries) in enumerate(zip(context_lens, np.diff(query_starts), strict=True)):
         positions = np.arange(max(length - queries + 1 - rule.window, 0) if rule.window else 0, length)
         is_seen[table[row, positions // page_size], positions % page_size] = True
-    largest = jnp.finfo(case.queries.dtype).max
+    largest = jnp.finfo(case.cache.keys.dtype).max
     cache = KVPages(*(jnp.where(is_seen[:, None, :, None], pool, largest) for pool in case.cache))
     page_table = case.rows.page_table[:, : -(-context_lens.max() // page_size)]
     return case._replace(cache=cache, rows=case.rows._replace(page_table=page_table))
@@ -59,29 +60,39 @@ def check(attention, step, case, **rule):
     assert actual.dtype == case.queries.dtype
     tolerance = TOLERANCE[actual.dtype.name]
     np.testing.assert_allclose(np.float32(actual), expected, atol=tolerance, rtol=tolerance)
-    assert not np.float32(actual[case.rows.query_starts[-1] :]).any()
+    is_padding = case.rows.context_lens == 0 if step == "decode" else slice(case.rows.query_starts[-1], None)
+    assert not np.float32(actual[is_padding]).any()
 
 
-@pytest.mark.parametrize("target", ["h100", "a100"])
-def test_decode_shares_out_uneven_rows(target):
-    case = random_case([1, 600, 64, 17, 129, 0, 0], heads=8, kv_heads=2, head_dim=128, dtype=BF16)
-    check(interpreted(target, 3), "decode", case)
+@pytest.mark.parametrize(("cache_dtype", "stages"), [(BF16, 2), (FP8, 3)], ids=["bfloat16", "fp8"])
+def test_decode_shares_out_uneven_rows(cache_dtype, stages):
+    """A worker's ring runs several short rows ahead, and steps over an empty one."""
+    context_lens = [1, 600, 64, 0, 17, 2, 129, 0, 0]
+    case = random_case(context_lens, heads=8, kv_heads=2, head_dim=128, dtype=BF16, cache_dtype=cache_dtype)
+    check(interpreted("h100", 3, decode_tiling=Tiling(stages=stages, residents=2)), "decode", case)
 
 
 def test_decode_merges_one_long_row_from_many_workers():
     case = random_case([1400], heads=7, kv_heads=1, head_dim=64, dtype=F16, page_size=32)
-    check(interpreted("h100", 7), "decode", case)
+    check(interpreted("h100", 3), "decode", case)
 
 
-@pytest.mark.parametrize(("target", "head_dim", "heads"), [("h100", 96, 3), ("l4", 256, 1)])
-def test_decode_with_window_and_soft_cap(target, head_dim, heads):
-    case = random_case([500, 30, 200, 201], heads=heads, kv_heads=1, head_dim=head_dim, dtype=F16, page_size=64)
-    check(interpreted(target, 2), "decode", case, window=200, soft_cap=3.0)
+def test_decode_of_drafts_that_share_their_pages():
+    case = random_case([130], [4], heads=2, kv_heads=1, head_dim=64, dtype=F16)
+    rows = PagedRows(case.rows.page_table.repeat(4, axis=0), jnp.arange(127, 131), jnp.arange(5))
+    check(interpreted("h100", 1), "decode", case._replace(rows=rows))
+
+
+@pytest.mark.parametrize(("target", "head_dim", "heads", "cache_dtype"), [("h100", 96, 3, FP8), ("l4", 256, 1, F16)])
+def test_decode_with_window_and_soft_cap(target, head_dim, heads, cache_dtype):
+    shape = {"heads": heads, "kv_heads": 1, "head_dim": head_dim, "page_size": 64}
+    case = random_case([500, 30, 200, 201], **shape, dtype=F16, cache_dtype=cache_dtype)
+    check(interpreted(target, 1), "decode", case, window=200, soft_cap=3.0)
 
 
 def test_decode_with_a_group_larger_than_a_tile():
-    case = random_case([70, 5], heads=71, kv_heads=1, head_dim=64, dtype=BF16)
-    check(interpreted("h100", 1, decode_tiling=Tiling(keys=128, stages=3)), "decode", case)
+    case = random_case([170, 5], heads=70, kv_heads=2, head_dim=64, dtype=BF16)
+    check(interpreted("h100", 1, decode_tiling=Tiling(keys=128)), "decode", case)
 
 
 @pytest.mark.parametrize("step", ["decode", "prefill"])
@@ -92,19 +103,21 @@ def test_a_step_of_only_padding_gives_zeros(step):
     assert not np.float32(outputs).any()
 
 
-@pytest.mark.parametrize("target", ["h100", "a100"])
-def test_prefill_of_chunks_decodes_and_padding(target):
+@pytest.mark.parametrize(("target", "cache_dtype"), [("h100", BF16), ("a100", FP8)], ids=["h100", "a100 fp8"])
+def test_prefill_of_chunks_decodes_and_padding(target, cache_dtype):
     context_lens, query_lens = [130, 1, 45, 420, 77, 16, 0], [1, 1, 45, 40, 1, 1, 0]
-    case = random_case(context_lens, query_lens, tokens=96, heads=8, kv_heads=2, head_dim=128, dtype=BF16)
+    shape = {"heads": 8, "kv_heads": 2, "head_dim": 128}
+    case = random_case(context_lens, query_lens, tokens=96, **shape, dtype=BF16, cache_dtype=cache_dtype)
     check(interpreted(target, 1), "prefill", case)
 
 
 @pytest.mark.parametrize(
-    ("target", "head_dim", "heads", "page_size"), [("h100", 256, 7, 64), ("h100", 96, 3, 16), ("l4", 128, 3, 32)]
+    ("target", "head_dim", "heads", "page_size", "cache_dtype"),
+    [("h100", 256, 7, 64, F16), ("h100", 96, 3, 16, FP8), ("l4", 256, 3, 64, F16)],
 )
-def test_prefill_with_window_and_soft_cap(target, head_dim, heads, page_size):
+def test_prefill_with_window_and_soft_cap(target, head_dim, heads, page_size, cache_dtype):
     shape = {"heads": heads, "kv_heads": 1, "head_dim": head_dim, "page_size": page_size}
-    case = random_case([640, 20, 400], [50, 20, 1], **shape, dtype=F16)
+    case = random_case([640, 20, 400], [50, 20, 1], **shape, dtype=F16, cache_dtype=cache_dtype)
     check(interpreted(target, 1), "prefill", case, window=300, soft_cap=3.0)
 
 

@@ -1,14 +1,19 @@
 """Which cases the Mosaic GPU kernels take, and how they turn the others down."""
 
+from itertools import product
 from types import SimpleNamespace
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 pytest.importorskip("jax", minversion="0.11")
 
 from meshserve.kernels_pallas.cases import random_case
-from meshserve.kernels_pallas.mosaic import Card, MosaicAttention, Tiling
+from meshserve.kernels_pallas.fp8.product import FP8
+from meshserve.kernels_pallas.mosaic import Card, Job, MosaicAttention, Tiling
+from meshserve.kernels_pallas.mosaic.tiling import MEASURED
+from meshserve.kernels_pallas.mosaic.widen import BYTE_PAIRS, Recipe
 from meshserve.kernels_pallas.paged import ScoreRule
 from tests.gpu_targets import TARGETS
 
@@ -25,8 +30,31 @@ def test_card_of_a_device_that_does_not_report_shared_memory(target):
 @pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
 def test_chosen_tilings_fit(target, head_dim):
     attention = MosaicAttention(target.card)
-    assert attention.unsupported(head_dim, jnp.bfloat16, 16) is None
-    assert all(tiling.fits(target.card, head_dim) for tiling in attention.tilings(head_dim))
+    for step, cache_dtype in product(("decode", "prefill"), (jnp.bfloat16, FP8)):
+        job = Job(step, head_dim, cache_dtype == FP8)
+        assert attention.unsupported(head_dim, jnp.bfloat16, 16, cache_dtype) is None
+        assert attention.tiling(job).fits(target.card, job)
+
+
+def test_a_measured_tiling_serves_only_its_card_and_job(monkeypatch):
+    job, measured = Job("decode", 128, fp8_cache=True), Tiling(stages=5, residents=1)
+    monkeypatch.setitem(MEASURED, (H100.capability, job), measured)
+    assert MosaicAttention(H100).tiling(job) == measured
+    assert MosaicAttention(H100).tiling(Job("decode", 128)) != measured
+    assert MosaicAttention(L4).tiling(job) != measured
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_widening_is_exact_for_every_pair_of_fp8_numbers(dtype):
+    """What a card does to the bits, where the interpreter just converts."""
+    finite = np.uint8([code for code in range(256) if code & 0x7F != 0x7F])
+    codes, recipe = np.uint8(list(product(finite, repeat=2))).reshape(-1, 4), Recipe.to(dtype)
+    # Each digit of a prmt selector picks a byte or, from 8 on, fills one with that byte's sign.
+    digits = np.array([selector >> place & 15 for selector in BYTE_PAIRS for place in (0, 4, 8, 12)])
+    picked = codes[:, digits % 8]
+    words = np.ascontiguousarray(np.where(digits < 8, picked, (picked >> 7) * 255)).view(np.uint32)
+    widened = ((words << recipe.shift) & recipe.mask).view(dtype).astype(np.float64) * recipe.factor
+    np.testing.assert_array_equal(widened, codes.view(FP8).astype(np.float64))
 
 
 @pytest.mark.parametrize(
@@ -34,6 +62,7 @@ def test_chosen_tilings_fit(target, head_dim):
     [
         (MosaicAttention(Card((7, 5), 40, 64 << 10)), (128, jnp.float16, 16), "not 7.5"),
         (MosaicAttention(H100), (128, jnp.float32, 16), "not float32"),
+        (MosaicAttention(H100), (128, jnp.float16, 16, jnp.float8_e5m2), "not float8_e5m2"),
         (MosaicAttention(H100), (80, jnp.float16, 16), "not 80"),
         (MosaicAttention(H100), (128, jnp.float16, 8), "not 8"),
         (MosaicAttention(L4, decode_tiling=Tiling(stages=4)), (128, jnp.float16, 16), "shared memory"),
@@ -53,7 +82,8 @@ def test_an_unsupported_call_raises():
     ("card", "step", "sizes", "message"),
     [
         (H100, "decode", {"keys": 48}, "cannot use"),
-        (H100, "decode", {"keys": 32}, "at least 64"),
+        (L4, "decode", {"keys": 32}, "at least 64"),
+        (H100, "prefill", {"keys": 32}, "at least 64"),
         (H100, "decode", {"warpgroups": 2}, "one warpgroup"),
         (L4, "prefill", {"warpgroups": 2}, "only on Hopper"),
     ],

@@ -1,0 +1,144 @@
+"""Feeding prefill's warpgroups the runs of keys and values that their tiles can see."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from meshserve.kernels_pallas.mosaic.rings import Block, Piece, Reader, Ring, Side, TmaRing
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref, Scalar
+from meshserve.kernels_pallas.mosaic.widen import widen_block
+from meshserve.kernels_pallas.paged import KVPages
+
+
+class KeyRun(NamedTuple):
+    """Positions [start, stop) of one row and KV head. `start` is the start of a page."""
+
+    page_table: Ref
+    row: Scalar
+    kv_head: Scalar
+    start: Scalar
+    stop: Scalar
+
+    def blocks(self, spec: KernelSpec) -> Scalar:
+        return pl.cdiv(self.stop - self.start, spec.tiling.keys)
+
+    def pieces(self, spec: KernelSpec, block: Scalar) -> list[Piece]:
+        """Past the run's end the last piece is repeated, which stays inside the page table."""
+        size, per_page = spec.copy_keys, spec.page_size // spec.copy_keys
+        first, last = lax.div(self.start + block * spec.tiling.keys, size), lax.div(self.stop - 1, size)
+        indices = (jnp.minimum(first + i, last) for i in range(spec.copies_per_block))
+        return [
+            Piece(self.page_table[self.row, lax.div(index, per_page)], self.kv_head, lax.rem(index, per_page) * size)
+            for index in indices
+        ]
+
+    def start_fetching(self, ring: Ring) -> None:
+        blocks = self.blocks(ring.spec)
+
+        @pl.loop(0, jnp.minimum(blocks, ring.stages))
+        def _(number: Scalar) -> None:
+            ring.fetch_both(self.pieces(ring.spec, number), Block(number, blocks))
+
+
+class Feed(Protocol):
+    def begin(self, run: KeyRun) -> None: ...
+
+    def reading(self, run: KeyRun, block: Scalar, side: Side) -> AbstractContextManager[Ref]:
+        """The block's buffer, in the queries' type. Blocks are read in order, the keys before the values."""
+
+
+@dataclass(frozen=True)
+class PrivateFeed:
+    """For a warpgroup that fetches for itself."""
+
+    spec: KernelSpec
+    reader: Reader
+
+    def begin(self, run: KeyRun) -> None:
+        run.start_fetching(self.reader.ring)
+
+    def reading(self, run: KeyRun, block: Scalar, side: Side) -> AbstractContextManager[Ref]:
+        successor = run.pieces(self.spec, block + self.reader.ring.stages)
+        by_wgmma = self.spec.card.has_wgmma
+        return self.reader.reading(Block(block, run.blocks(self.spec)), side, successor, by_wgmma=by_wgmma)
+
+
+@dataclass(frozen=True)
+class SharedFeed:
+    """Read by several warpgroups, and filled by another that does nothing else.
+
+    Readers call `open` once, first. The filler calls `fill` for each run that they read, and then `close`.
+    """
+
+    spec: KernelSpec
+    ring: TmaRing  # Where pages land. For a 16-bit cache, its buffers are the readers'.
+    buffers: Ref
+    filled: Ref
+    emptied: Ref
+
+    @classmethod
+    def scratch(cls, spec: KernelSpec) -> tuple[Any, ...]:
+        slots = spec.tiling.stages * len(Side)
+        emptied = plgpu.Barrier(num_arrivals=spec.tiling.warpgroups, num_barriers=slots)
+        if not spec.fp8_cache:
+            return emptied, TmaRing.scratch(spec, spec.tiling.stages)
+        widened = spec.shared_heads(slots, spec.tiling.keys), plgpu.Barrier(num_barriers=slots)
+        return emptied, TmaRing.scratch(spec, stages=1), *widened
+
+    @classmethod
+    def over(
+        cls, spec: KernelSpec, cache: KVPages, emptied: Ref, ring_scratch: tuple[Ref, Ref], *widened: Ref
+    ) -> "SharedFeed":
+        """Takes what was allocated for `scratch`."""
+        buffers, filled = widened or ring_scratch
+        return cls(spec, TmaRing(spec, cache, *ring_scratch), buffers, filled, emptied)
+
+    def open(self) -> None:
+        for slot in range(self.buffers.shape[0]):
+            plgpu.barrier_arrive(self.emptied.at[slot])
+
+    def begin(self, run: KeyRun) -> None:
+        """The filler needs no prompting: it may already be a run ahead."""
+
+    @contextmanager
+    def reading(self, run: KeyRun, block: Scalar, side: Side) -> Iterator[Ref]:
+        slot = Block(block, run.blocks(self.spec)).slot(self.spec.tiling.stages, side)
+        plgpu.barrier_wait(self.filled.at[slot])
+        yield self.buffers.at[slot]
+        plgpu.barrier_arrive(self.emptied.at[slot])
+
+    def fill(self, run: KeyRun) -> None:
+        if self.spec.fp8_cache:
+            run.start_fetching(self.ring)
+
+        @pl.loop(0, run.blocks(self.spec))
+        def _(number: Scalar) -> None:
+            for side in Side:
+                (self._widen if self.spec.fp8_cache else self._fetch)(run, Block(number, run.blocks(self.spec)), side)
+
+    def close(self) -> None:
+        """A card does not mind barriers left with arrivals that nobody waited for, but JAX 0.11's interpreter does."""
+        if self.spec.interpret:
+            for slot in range(self.buffers.shape[0]):
+                plgpu.barrier_wait(self.emptied.at[slot])
+
+    def _fetch(self, run: KeyRun, block: Block, side: Side) -> None:
+        # Looking the pages up first hides that latency behind the wait.
+        pieces = run.pieces(self.spec, block.number)
+        plgpu.barrier_wait(self.emptied.at[block.slot(self.spec.tiling.stages, side)])
+        self.ring.fetch(pieces, block, side)
+
+    def _widen(self, run: KeyRun, block: Block, side: Side) -> None:
+        slot = block.slot(self.spec.tiling.stages, side)
+        plgpu.barrier_wait(self.emptied.at[slot])
+        # The filler has registers for 32 numbers a thread.
+        keys_at_once = 32 if self.spec.head_dim <= 128 else 16
+        widen_block(self.spec, self.ring.wait(block, side), self.buffers.at[slot], keys_at_once)
+        plgpu.barrier_arrive(self.filled.at[slot])
+        self.ring.refill(block, side, run.pieces(self.spec, block.number + self.ring.stages))

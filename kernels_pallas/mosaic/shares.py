@@ -1,0 +1,95 @@
+"""Sharing a decode step out among workers. XLA does this once for all the layers that have the same rows.
+
+The key blocks of all rows, laid end to end, are cut into equal shares. So the card is evenly loaded by one long row,
+many short ones or any mix.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Int
+
+from meshserve.kernels_pallas.mosaic.merge import SLOTS_PER_STEP
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref
+from meshserve.kernels_pallas.paged import PagedRows
+
+Indices = Int[Array, "*shape"]
+
+
+class Stream(NamedTuple):
+    """The blocks of all rows, end to end. Its fields are arrays in XLA, and references to them in a kernel."""
+
+    page_table: Ref
+    context_lens: Ref
+    # For each row:
+    origins: Ref  # Block b starts at position origin + b * keys.
+    stop_blocks: Ref
+    next_rows: Ref  # The next that has any blocks.
+
+    def first_key(self, spec: KernelSpec, row: Indices, block: Indices) -> Indices:
+        return self.origins[row] + block * spec.tiling.keys
+
+    def row_of(self, block: Indices, previous_blocks_row: Indices) -> Indices:
+        row = previous_blocks_row
+        return jnp.where(block < self.stop_blocks[row], row, self.next_rows[row])
+
+    def pages(self, spec: KernelSpec, row: Indices, block: Indices) -> list[Indices]:
+        """Past the row's end its last page is repeated. Any block of any row gives valid pages."""
+        first = lax.div(self.first_key(spec, row, block), spec.page_size)
+        last = lax.div(self.context_lens[row] - 1, spec.page_size)
+        return [
+            self.page_table[row, jnp.maximum(jnp.minimum(first + i, last), 0)] for i in range(spec.copies_per_block)
+        ]
+
+
+class Shares(NamedTuple):
+    """A worker takes blocks [first, stop), which are in rows [first, stop). Its result for a row goes in slot w + r."""
+
+    first_blocks: Int[Array, " workers"]
+    stop_blocks: Int[Array, " workers"]
+    first_rows: Int[Array, " workers"]
+    stop_rows: Int[Array, " workers"]
+    # What first fills a worker's ring. Looked up here, it saves each layer a chain of three dependent loads.
+    opening_pages: Int[Array, "workers stages pages"]
+    last_opening_rows: Int[Array, " workers"]
+
+
+class Slots(NamedTuple):
+    """Where each row's partial results are."""
+
+    first: Int[Array, " rows"]
+    count: Int[Array, " rows"]
+
+
+def share_out(spec: KernelSpec, rows: PagedRows, workers: int) -> tuple[Stream, Shares, Slots]:
+    starts = spec.first_visible_page(rows.context_lens - 1)
+    blocks = pl.cdiv(rows.context_lens - starts, spec.tiling.keys)
+    stop_blocks = jnp.cumsum(blocks)
+    first_blocks, total = stop_blocks - blocks, stop_blocks[-1]
+
+    def row_of(block: Indices) -> Indices:
+        return (stop_blocks[:-1] <= block[..., None]).sum(axis=-1)
+
+    origins = starts - first_blocks * spec.tiling.keys
+    stream = Stream(rows.page_table, rows.context_lens, origins, stop_blocks, next_rows=row_of(stop_blocks))
+
+    # Shares of one block finish soonest, until the merge needs a second step to gather them.
+    size = jnp.maximum(pl.cdiv(total, workers), jnp.where(total > SLOTS_PER_STEP, 2, 1))
+    share_starts = jnp.arange(workers) * size
+    share_stops = jnp.minimum(share_starts + size, total)
+    opening_blocks = share_starts[:, None] + jnp.arange(spec.tiling.stages)
+    opening_rows = row_of(opening_blocks)
+    shares = Shares(
+        share_starts,
+        share_stops,
+        first_rows=opening_rows[:, 0],
+        stop_rows=jnp.where(share_starts < total, row_of(share_stops - 1) + 1, 0),
+        opening_pages=jnp.stack(stream.pages(spec, opening_rows, opening_blocks), axis=-1),
+        last_opening_rows=opening_rows[:, -1],
+    )
+
+    first_workers = lax.div(first_blocks, size)
+    slot_counts = jnp.where(blocks > 0, pl.cdiv(stop_blocks, size) - first_workers, 0)
+    return stream, shares, Slots(first_workers + jnp.arange(len(blocks)), slot_counts)

@@ -1,0 +1,99 @@
+"""Flash attention of a few queries, transposed: keys take the tensor cores' 64 rows, and queries their 8 columns.
+
+It uses mma on every card. Products this thin leave the tensor cores idle either way, and mma keeps the queries in
+registers.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from meshserve.kernels_pallas.mosaic.flash import LOWEST_PEAK, capped
+from meshserve.kernels_pallas.mosaic.products import mma
+from meshserve.kernels_pallas.mosaic.rows import gather_elements
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref, Scalar
+from meshserve.kernels_pallas.mosaic.tiling import WARPGROUP_ROWS
+
+Queries = Float[Array, "head_dim queries"]
+Scores = Float[Array, "keys queries"]
+PerQuery = Float[Array, " queries"]
+
+# mma leaves its sums in the same layout.
+_SUMS = plgpu.Layout.WGMMA
+
+
+def value_slices(head_dim: int) -> list[slice]:
+    """A head, 64 columns at a time. The two slices of a head of 96 overlap."""
+    starts = (min(start, head_dim - WARPGROUP_ROWS) for start in range(0, head_dim, WARPGROUP_ROWS))
+    return [slice(start, start + WARPGROUP_ROWS) for start in starts]
+
+
+def load_queries(spec: KernelSpec, queries: Ref, start: Scalar, stop: Scalar) -> Queries:
+    """`queries[start:stop].T`, cut or padded to a tile. The padding repeats the last."""
+    shape, layout = (spec.head_dim, spec.decode_queries), plgpu.Layout.MMA_RHS(spec.dtype)
+    columns, rows = (plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout) for axis in (0, 1))
+    return gather_elements(spec, queries, (jnp.minimum(start + rows, stop - 1), columns), layout)
+
+
+def score(spec: KernelSpec, keys: Ref, queries: Queries, first_key: Scalar, context_len: Scalar) -> Scores:
+    """In base 2, and -inf for the keys that the row's last token cannot see."""
+    products = _multiply_add(spec, _zeros(spec, spec.tiling.keys), keys, queries)
+    scores, scale = capped(spec, products)
+    positions = first_key + plgpu.broadcasted_iota(jnp.int32, scores.shape, 0, layout=_SUMS)
+    is_visible = positions < context_len
+    if spec.rule.window is not None:
+        is_visible &= positions >= context_len - spec.rule.window
+    return jnp.where(is_visible, scores * scale, -jnp.inf)
+
+
+class ThinSoftmax(NamedTuple):
+    """A running softmax, in base 2, and the values weighted by it."""
+
+    peak: PerQuery
+    totals: Scores  # Summed over the keys only at the end, because that takes all four warps.
+    weighted: list[Float[Array, "64 queries"]]  # One for each of `value_slices`.
+
+    @classmethod
+    def empty(cls, spec: KernelSpec) -> "ThinSoftmax":
+        peak = plgpu.layout_cast(jnp.full(spec.decode_queries, LOWEST_PEAK, jnp.float32), _SUMS.reduce(0))
+        weighted = [_zeros(spec, WARPGROUP_ROWS) for _ in value_slices(spec.head_dim)]
+        return cls(peak, _zeros(spec, spec.tiling.keys), weighted)
+
+    def with_scores(self, spec: KernelSpec, scores: Scores, weights_buffer: Ref) -> "ThinSoftmax":
+        """Leaves the block's weights in the buffer: each warp has worked out a quarter of them, and needs them all."""
+        peak = jnp.maximum(self.peak, scores.max(axis=0))
+        decay, weights = jnp.exp2(self.peak - peak), jnp.exp2(scores - _down(peak, len(scores)))
+        weights_buffer[...] = weights.astype(spec.dtype)
+        weighted = [part * _down(decay, len(part)) for part in self.weighted]
+        return ThinSoftmax(peak, self.totals * _down(decay, len(scores)) + weights, weighted)
+
+    def with_values(self, spec: KernelSpec, values: Ref, weights_buffer: Ref) -> "ThinSoftmax":
+        weights = plgpu.load(weights_buffer, layout=plgpu.Layout.MMA_RHS(spec.dtype), optimized=False)
+        weighted = [
+            _multiply_add(spec, part, values.at[:, columns].transpose((1, 0)), weights)
+            for part, columns in zip(self.weighted, value_slices(spec.head_dim), strict=True)
+        ]
+        return self._replace(weighted=weighted)
+
+    def finish(self) -> tuple[list[Float[Array, "64 queries"]], PerQuery]:
+        """The outputs, and the logarithm of each query's total."""
+        total = self.totals.sum(axis=0)
+        scale = _down(1 / jnp.maximum(total, 1e-30), WARPGROUP_ROWS)
+        return [part * scale for part in self.weighted], self.peak + jnp.log2(total)
+
+
+def _multiply_add(spec: KernelSpec, total: Array, left_tile: Ref, right: Array) -> Array:
+    left = plgpu.load(left_tile, layout=plgpu.Layout.MMA_LHS(spec.dtype))
+    return mma(total, left, right, spec.interpret is not None)
+
+
+def _zeros(spec: KernelSpec, height: int) -> Float[Array, "height queries"]:
+    return plgpu.layout_cast(jnp.zeros((height, spec.decode_queries), jnp.float32), _SUMS)
+
+
+def _down(per_query: PerQuery, height: int) -> Float[Array, "height queries"]:
+    """Repeats each query's value down its column."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(per_query, (height, len(per_query)), (1,)), _SUMS)
