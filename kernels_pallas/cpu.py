@@ -1,18 +1,27 @@
 """The matrix product, spelt as XLA's CPU backend runs it fastest."""
 
+import platform
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 _FEW_TOKENS = 64
+# Whether XLA makes one kernel of a widening, a multiplication and a sum. That reads bfloat16 weights where they lie,
+# as fast as a float32 product at any size. Without it the same spelling is several times slower.
+WIDENS_IN_PLACE = jax.__version_info__ >= (0, 12) and platform.machine() == "x86_64"
 
 
 def cpu_product(
     x: Float[Array, "tokens in"], weight: Float[Array, "out in"], dtype: DTypeLike
 ) -> Float[Array, "tokens out"]:
+    # XLA repacks the second factor, so for few tokens that should not be the weight.
+    if weight.dtype == jnp.bfloat16 and WIDENS_IN_PLACE:
+        wide, rows = weight.astype(jnp.float32), x.astype(jnp.float32)[:, None]
+        return (rows * wide if len(x) > _FEW_TOKENS else wide * rows).sum(axis=-1).astype(dtype)
     if len(x) > _FEW_TOKENS:
         return jnp.einsum("ti,oi->to", x, weight, preferred_element_type=dtype)
-    # XLA repacks the right operand, so that should be the small one. The barriers keep it from folding the
-    # transposes away.
+    # The barriers keep it from folding the transposes away.
     return lax.optimization_barrier(jnp.dot(weight, lax.optimization_barrier(x.T), preferred_element_type=dtype)).T

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import jax.numpy as jnp
 from flax import nnx
 
 from meshserve.kernels_pallas.fp8.product import FP8
@@ -11,8 +12,9 @@ from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.quantization import ROW_SCALED_FP8, Quantization, read_quantization
 from meshserve.model.layers.activations import activation
 from meshserve.model.layers.config import DecoderConfig
+from meshserve.model.layers.experts import Experts
 from meshserve.model.layers.fp8_linear import Fp8Linear, Fp8Scheme
-from meshserve.model.layers.linear import Linear
+from meshserve.model.layers.linear import Embedding, Linear
 from meshserve.model.layers.weight import Part, Placement
 from meshserve.model.text.decoder import Decoder
 from meshserve.model.text.families import TEXT_FAMILIES
@@ -79,7 +81,20 @@ class Architecture:
                     )
                 if scheme:
                     setattr(modules[path[:-1]], str(path[-1]), Fp8Linear(layer, scheme))
+        if place.keeps_bfloat16:
+            self._narrow(model, checkpoint)
         return model
+
+    def _narrow(self, model: Decoder, checkpoint: Checkpoint | None) -> None:
+        modules, narrow = dict(nnx.iter_modules(model)), Placement(model.place.mesh, jnp.dtype("bfloat16"))
+        for path, layer in modules.items():
+            weight_path = ".".join(map(str, (*path, "weight")))
+            is_plain = type(layer) in (Linear, Embedding) and not isinstance(modules[path[:-1]], Experts)
+            if not (isinstance(layer, Linear) and is_plain) or _is_vision(weight_path):
+                continue
+            names = [self.stored_names(weight_path, part) for part in layer.weight.parts]
+            if not checkpoint or all(checkpoint.tensors[checkpoint.find(*n)].dtype == narrow.dtype for n in names):
+                layer.weight = narrow.weight(*layer.weight.parts)
 
     def _scheme(self, path: str, part: Part, checkpoint: Checkpoint | None) -> Fp8Scheme | None:
         assert self.quantization

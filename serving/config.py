@@ -11,6 +11,7 @@ from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.readers import DEFAULT_TIMEOUT
 from meshserve.serving import checks
 from meshserve.serving.options import check_options, option
+from meshserve.serving.speculation.config import SpeculativeConfig
 from meshserve.sharding.layout import Layout
 
 logger = logging.getLogger(__name__)
@@ -36,8 +37,6 @@ IGNORED_ARGUMENTS = (
 UNSUPPORTED_ARGUMENTS = {
     "cpu_offload_gb": (0,),
     "enable_lora": (False,),
-    "kv_cache_dtype": ("auto",),
-    "speculative_config": (),
     "allowed_local_media_path": ("",),
 }
 _MOST_IMAGES = 100
@@ -95,9 +94,13 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = option(
         None, "size of the KV cache on each device (default: what is left on a GPU, 2 GiB in all on a CPU)", least=1
     )
+    kv_cache_dtype: str = option(
+        "auto", "auto is the model's type; fp8 holds twice the tokens of 16 bits", choices=("auto", "fp8", "fp8_e4m3")
+    )
     num_gpu_blocks_override: int | None = option(None, "exact number of KV cache pages", least=1)
     block_size: int = option(16, "tokens in a KV cache page", choices=(16, 32, 64), least=1)
     enable_prefix_caching: bool = option(True, "reuse the cache of prompts that start alike")
+    speculative_config: dict | None = option(None, "speculative decoding by n-grams or a draft model, as a JSON object")
     attention_backend: str = option(
         "auto", "auto takes the Pallas kernels wherever they pass their check", choices=("auto", "pallas", "xla")
     )
@@ -135,6 +138,16 @@ class EngineConfig:
         self.allowed_media_domains = tuple(checks.items("allowed_media_domains", self.allowed_media_domains))
         if not all(isinstance(host, str) for host in self.allowed_media_domains):
             raise ValueError("allowed_media_domains must be a list of host names")
+        if self.speculation and self.pipeline_parallel_size > 1:
+            raise ValueError("speculative_config does not work with pipeline_parallel_size above 1")
+
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        return SpeculativeConfig.read(self.speculative_config) if self.speculative_config else None
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_cache_dtype != "auto"
 
     @property
     def layout(self) -> Layout:
@@ -164,6 +177,11 @@ class EngineConfig:
         if self.mm_processor_kwargs:
             folder.processor_config.override(self.mm_processor_kwargs)
         return folder
+
+    def open_draft_folder(self, *, config_only: bool = False) -> ModelFolder | None:
+        if not ((wished := self.speculation) and wished.model):
+            return None
+        return ModelFolder(wished.model, wished.revision, self.download_dir, self.load_timeout, config_only=config_only)
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":

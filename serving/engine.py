@@ -6,6 +6,7 @@ from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
+from jax.profiler import TraceAnnotation
 
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.constraints.compiler import Compiled, GrammarCompiler
@@ -15,6 +16,8 @@ from meshserve.serving.execution.results import PendingStep
 from meshserve.serving.execution.runner import Runner
 from meshserve.serving.messages import (
     Abort,
+    Chore,
+    ChoreDone,
     Command,
     EngineInfo,
     StepReport,
@@ -24,15 +27,21 @@ from meshserve.serving.messages import (
     Vocabulary,
 )
 from meshserve.serving.progress import Progress
-from meshserve.serving.scheduling.scheduler import Scheduler
+from meshserve.serving.scheduling.scheduler import Scheduler, StepPlan
+from meshserve.serving.scheduling.sequence import Sequence
+from meshserve.serving.speculation.draft_model import ModelDrafter
+from meshserve.serving.speculation.ngrams import NgramDrafter
+from meshserve.serving.speculation.speculator import Drafter, Speculator
 
 
 class Engine:
     def __init__(self, runner: Runner, info: EngineInfo, config: EngineConfig, progress: Progress) -> None:
         self._runner, self._info, self._progress = runner, info, progress
         self._scheduler = Scheduler(runner.capacity, prefix_caching=config.enable_prefix_caching)
-        # Oldest first.
+        self._speculator = _speculator(runner, self._scheduler, info, config)
+        # Both oldest first.
         self._in_flight: deque[PendingStep] = deque()
+        self._chores: deque[Chore] = deque()
         # Both by request id.
         self._masks: dict[int, TokenMask] = {}
         self._failures: dict[int, str] = {}
@@ -45,7 +54,7 @@ class Engine:
 
     def _take_commands(self, commands: SimpleQueue[Command | Compiled]) -> bool:
         """Applies those that have arrived, waiting for one if there is nothing else to do. False means shut down."""
-        idle = not (self._scheduler or self._in_flight)
+        idle = not (self._scheduler or self._in_flight or self._chores)
         while idle or not commands.empty():
             self._progress.set_scheduling(not idle)
             command = commands.get()
@@ -56,6 +65,8 @@ class Engine:
                 case Abort(request_ids):
                     for request_id in request_ids:
                         self._remove(request_id)
+                case Chore() as chore:
+                    self._chores.append(chore)
                 case Vocabulary() as vocabulary:
                     self._compiler.use(vocabulary)
                 case Compiled(_, outcome) as compiled:
@@ -90,22 +101,44 @@ class Engine:
         self._masks.pop(request_id, None)
 
     def _step(self) -> StepReport:
-        plan, stages, updates = self._scheduler.plan(), self._runner.capacity.stages, []
+        counts = self._speculator.wanted() if self._speculator else {}
+        chores: tuple[ChoreDone, ...] = ()
+        if self._in_flight and (counts or self._chores or self._in_flight[-1].plan.drafted):
+            # Each of these needs the host to have every token.
+            updates = self._collect()
+        elif self._chores:
+            number, task = self._chores.popleft()
+            updates, chores = [], (ChoreDone(number, self._runner.executor.do(task)),)
+        else:
+            updates = self._dispatch(counts)
+        failures, self._failures = self._failures, {}
+        return StepReport(updates, self._scheduler.load, failures, chores)
+
+    def _dispatch(self, counts: dict[Sequence, int]) -> list[TokenUpdate]:
+        with TraceAnnotation("schedule"):
+            plan = self._scheduler.plan(self._speculator.draft(counts) if self._speculator else {})
+        stages, updates = self._runner.capacity.stages, []
         if plan.chunks:
-            self._runner.forward(plan)
-            masked = [c.sequence.request.id for c in plan.chunks if c.samples and c.sequence.request.id in self._masks]
+            with TraceAnnotation("dispatch", tokens=plan.tokens, sequences=len(plan.chunks)):
+                self._runner.forward(plan)
+            masked = self._masked(plan)
             if masked and self._in_flight and stages == 1:
                 # A mask depends on the token before. The model is running meanwhile, so the devices do not wait.
                 updates = self._collect()
-            self._in_flight.append(self._runner.read_out(plan, self._allowed_tokens(masked)))
+            with TraceAnnotation("read out"):
+                self._in_flight.append(self._runner.read_out(plan, self._allowed_tokens(masked)))
         if len(self._in_flight) >= (max(stages, 2) if plan.chunks else 1):
             updates += self._collect()
-        failures, self._failures = self._failures, {}
-        return StepReport(updates, self._scheduler.load, failures)
+        return updates
 
-    def _allowed_tokens(self, request_ids: list[int]) -> dict[int, np.ndarray]:
+    def _masked(self, plan: StepPlan) -> dict[int, tuple[int, ...]]:
+        """By request id, the drafts of those that sample under a mask."""
+        sampling = {c.sequence.request.id: c.draft for c in plan.chunks if c.samples} if self._masks else {}
+        return {request_id: draft for request_id, draft in sampling.items() if request_id in self._masks}
+
+    def _allowed_tokens(self, drafts: dict[int, tuple[int, ...]]) -> dict[int, list[np.ndarray]]:
         allowed = {}
-        for request_id, outcome in make_masks({n: self._masks[n] for n in request_ids if n in self._masks}).items():
+        for request_id, outcome in make_masks({n: self._masks[n] for n in drafts if n in self._masks}, drafts).items():
             if isinstance(outcome, ValueError):
                 self._failures[request_id] = str(outcome)
                 self._remove(request_id)
@@ -114,7 +147,9 @@ class Engine:
         return allowed
 
     def _collect(self) -> list[TokenUpdate]:
-        scored, sampled = self._in_flight.popleft().read()
+        step = self._in_flight.popleft()
+        with TraceAnnotation("wait for tokens"):
+            scored, sampled = step.read()
         for sequence, _, scores in scored:
             assert scores is not None
             sequence.prompt_scores.append(scores)
@@ -122,16 +157,29 @@ class Engine:
         updates = []
         for sequence, token_id, scores in sampled:
             request = sequence.request
-            if request.id not in self._scheduler:
-                # It was aborted, or stopped in the step before, after this one had been planned.
+            if sequence.ended:
+                # It was aborted, or stopped at an earlier token, after this one had been planned.
                 continue
-            first = sequence.generated == 0
-            prompt_scores = sequence.prompt_scores if first and request.params.prompt_logprobs is not None else None
+            wants_prompt_scores = request.params.prompt_logprobs is not None and not sequence.generated
+            prompt_scores = sequence.prompt_scores if wants_prompt_scores else None
             finish_reason = self._scheduler.record(sequence, token_id)
-            if (mask := self._masks.get(request.id)) and mask.advance(token_id):
+            if request.constraints and self._masks[request.id].advance(token_id):
                 finish_reason = "stop"
             if finish_reason:
                 self._remove(request.id)
             cached_tokens = sequence.cached_tokens or 0
             updates.append(TokenUpdate(request.id, token_id, finish_reason, scores, cached_tokens, prompt_scores))
+        if self._speculator and step.plan.drafted:
+            self._speculator.judge(step.plan)
         return updates
+
+
+def _speculator(runner: Runner, scheduler: Scheduler, info: EngineInfo, config: EngineConfig) -> Speculator | None:
+    if not (wished := config.speculation):
+        return None
+    drafter: Drafter = (
+        ModelDrafter(runner.draft, info.vocab_size, prefix_caching=config.enable_prefix_caching)
+        if runner.draft
+        else NgramDrafter(wished.prompt_lookup_min, wished.prompt_lookup_max)
+    )
+    return Speculator(drafter, wished, scheduler, runner.capacity)

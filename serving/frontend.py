@@ -1,17 +1,21 @@
 """The text side of the engine's boundary, shared by every API. It imports no JAX."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 
 from meshserve.serving.inputs.requests import Prompt, RequestBuilder, Settings
 from meshserve.serving.messages import (
     Abort,
+    Chore,
     Command,
     EngineError,
     EngineLoad,
     RequestsLost,
     StepReport,
     Submit,
+    Task,
     TokenUpdate,
 )
 from meshserve.serving.outputs.generation import Generation
@@ -29,6 +33,8 @@ class Frontend:
         self._routes: dict[int, Generation] = {}
         self._error: EngineError | None = None
         self._vocabulary_shared = False
+        self._chores: dict[int, Future[None]] = {}
+        self._chore_numbers = itertools.count()
 
     def prepare(self, request_id: str, prompt: Prompt, params: SamplingParams | Settings) -> Generation:
         settings = params if isinstance(params, Settings) else self.builder.settings(params)
@@ -46,6 +52,15 @@ class Frontend:
             self.share_vocabulary()
         self._send(Submit(requests))
 
+    def ask(self, task: Task) -> Future[None]:
+        """The future raises ValueError if the task is refused."""
+        number, done = next(self._chore_numbers), Future[None]()
+        self._chores[number] = done
+        if self._error:
+            raise EngineError(str(self._error))
+        self._send(Chore(number, task))
+        return done
+
     def share_vocabulary(self) -> None:
         if not self._vocabulary_shared:
             self._send(self.builder.grammars.vocabulary)
@@ -62,6 +77,8 @@ class Frontend:
             self._error = self._error or report
             for waiting in set(self._routes.copy().values()):
                 waiting.fail(self._error)
+            for number in self._chores.copy():
+                self._settle(number, EngineError(str(self._error)))
             return
         if isinstance(report, RequestsLost):
             for request_id in report.request_ids:
@@ -78,6 +95,12 @@ class Frontend:
             self._send(Abort(stopped_by_text))
         for request_id, reason in report.failures.items():
             self._fail(request_id, ValueError(reason))
+        for number, refusal in report.chores:
+            self._settle(number, ValueError(refusal) if refusal else None)
+
+    def _settle(self, number: int, error: Exception | None) -> None:
+        if done := self._chores.pop(number, None):
+            done.set_exception(error) if error else done.set_result(None)
 
     def _fail(self, request_id: int, error: Exception) -> None:
         if generation := self._routes.get(request_id):

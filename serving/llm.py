@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from meshserve.serving.config import EngineConfig
 from meshserve.serving.console import progress_bar, show_logs
 from meshserve.serving.frontend import Frontend
 from meshserve.serving.inputs.requests import Prompt
-from meshserve.serving.messages import EngineError
+from meshserve.serving.messages import EngineError, Trace
 from meshserve.serving.outputs.generation import Generation
 from meshserve.serving.outputs.types import RequestOutput
 from meshserve.serving.sampling_params import SamplingParams
@@ -91,6 +92,15 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses: the defaults, changed by generation_config.json."""
         return SamplingParams(**self._builder.model_defaults)
+
+    @contextlib.contextmanager
+    def profile(self, folder: str | os.PathLike[str]) -> Iterator[None]:
+        """Records a JAX trace of all that the engine does inside the `with` block, for XProf or Perfetto."""
+        self._frontend.ask(Trace(str(Path(folder).expanduser().absolute()))).result()
+        try:
+            yield
+        finally:
+            self._frontend.ask(Trace(None)).result()
 
     def close(self) -> None:
         """Frees the devices. Calls that are still running raise EngineError."""

@@ -84,11 +84,33 @@ class Abort(NamedTuple):
     request_ids: list[int]
 
 
+class Trace(NamedTuple):
+    """Starts a profile, or with no folder ends it."""
+
+    folder: str | None
+
+
+Task = Trace
+
+
+class Chore(NamedTuple):
+    """A task for every rank, between two steps."""
+
+    number: int
+    task: Task
+
+
+class ChoreDone(NamedTuple):
+    number: int
+    # Why it was refused.
+    error: str | None
+
+
 class Shutdown(NamedTuple):
     pass
 
 
-Command = Vocabulary | Submit | Abort | Shutdown
+Command = Vocabulary | Submit | Abort | Chore | Shutdown
 
 
 class EngineLoad(NamedTuple):
@@ -98,6 +120,9 @@ class EngineLoad(NamedTuple):
     # Since the engine started.
     preemptions: int = 0
     steps: int = 0
+    drafts: int = 0
+    drafted_tokens: int = 0
+    confirmed_tokens: int = 0
 
 
 class StepReport(NamedTuple):
@@ -105,6 +130,7 @@ class StepReport(NamedTuple):
     load: EngineLoad
     # By request id, why a sample cannot go on. The fault is its own.
     failures: dict[int, str]
+    chores: tuple[ChoreDone, ...] = ()
 
 
 class RequestsLost(NamedTuple):

@@ -71,4 +71,5 @@ def _write(
     # Indexing all three leading axes keeps XLA from transposing the pool.
     entries = pool.at[batch.token_pages[:, None], jnp.arange(kv_heads), batch.positions[:, None] % page_size]
     # A page outlives its request, and a NaN left in it would survive the next owner's mask.
-    return entries.set(jnp.nan_to_num(new), mode="drop")
+    largest = min(float(jnp.finfo(array.dtype).max) for array in (pool, new))
+    return entries.set(jnp.where(jnp.isnan(new), 0, new.clip(-largest, largest)).astype(pool.dtype), mode="drop")

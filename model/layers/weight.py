@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from meshserve.kernels_pallas.fp8.product import FP8
 from meshserve.sharding.dims import Dim
 from meshserve.sharding.mesh import sharding
 
@@ -30,6 +31,13 @@ class Placement:
 
     mesh: Mesh
     dtype: np.dtype
+    fp8_cache: bool = False
+    # Whether matrices that are stored in bfloat16 stay so. They widen exactly, as they are used.
+    keeps_bfloat16: bool = False
+
+    @property
+    def cache_dtype(self) -> np.dtype:
+        return FP8 if self.fp8_cache else self.dtype
 
     def weight(self, *parts: Part) -> Weight:
         """A weight with a shape and a sharding but no data yet."""

@@ -37,10 +37,12 @@ class DecoderLayer(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: KVPages, batch: PagedBatch
     ) -> tuple[Float[Array, "tokens hidden"], KVPages]:
-        attended, cache = self.self_attn(self.input_layernorm(x), rotate, cache, batch)
-        x += self.attention_output_norm(attended) if self.attention_output_norm else attended
-        mixed = self.mlp(self.mlp_input_norm(x))
-        return x + (self.mlp_output_norm(mixed) if self.mlp_output_norm else mixed), cache
+        with jax.named_scope("attention"):
+            attended, cache = self.self_attn(self.input_layernorm(x), rotate, cache, batch)
+            x += self.attention_output_norm(attended) if self.attention_output_norm else attended
+        with jax.named_scope("mlp"):
+            mixed = self.mlp(self.mlp_input_norm(x))
+            return x + (self.mlp_output_norm(mixed) if self.mlp_output_norm else mixed), cache
 
 
 class Decoder(nnx.Module):
@@ -65,22 +67,24 @@ class Decoder(nnx.Module):
     def own_layers(self) -> list[DecoderLayer]:
         return [layer for layer in self.layers if layer]
 
+    @jax.named_scope("embedding")
     def embed(self, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
         assert self.embed_tokens
-        return self.embed_tokens.lookup(token_ids) * self.config.embedding_scale
+        return self.embed_tokens.lookup(token_ids).astype(self.place.dtype) * self.config.embedding_scale
 
-    def __call__(
+    def run_layers(
         self,
         x: Float[Array, "tokens hidden"],
         rotate: Rotation,
         pools: Sequence[KVPages],
         batches: Sequence[PagedBatch],
     ) -> tuple[Float[Array, "tokens hidden"], list[KVPages]]:
-        """There is a batch for each of the page groups."""
+        """There is a batch for each of the page groups. The last stage's `norm` comes after."""
         pools = list(pools)
         for number, layer, pool in zip(self.span, self.own_layers, self.page_groups.pools(self.span), strict=True):
-            x, pools[pool] = layer(x, rotate, pools[pool], batches[self.page_groups.groups[number]])
-        return self.norm(x) if self.norm else x, pools
+            with jax.named_scope(f"layer_{number}"):
+                x, pools[pool] = layer(x, rotate, pools[pool], batches[self.page_groups.groups[number]])
+        return x, pools
 
     @property
     def head(self) -> "Head | None":
@@ -89,7 +93,7 @@ class Decoder(nnx.Module):
 
     def cache_shapes(self, num_pages: int, page_size: int) -> list[KVPages]:
         shape = (num_pages, self.kv_heads.size, page_size, self.config.head_dim)
-        pool = jax.ShapeDtypeStruct(shape, self.place.dtype, sharding=sharding(self.place.mesh, None, "heads"))
+        pool = jax.ShapeDtypeStruct(shape, self.place.cache_dtype, sharding=sharding(self.place.mesh, None, "heads"))
         return [KVPages(pool, pool)] * (1 + max(self.page_groups.pools(self.span)))  # type: ignore[arg-type]
 
 
@@ -99,6 +103,7 @@ class Head(nnx.Module):
     def __init__(self, linear: Linear, cap: float | None) -> None:
         self.linear, self.cap = linear, cap
 
+    @jax.named_scope("head")
     def __call__(self, x: Float[Array, "rows hidden"]) -> Float[Array, "rows padded"]:
         logits = self.linear(x, jnp.float32)
         return self.cap * jnp.tanh(logits / self.cap) if self.cap else logits

@@ -45,11 +45,17 @@ class Metrics:
             "meshserve:replicas_serving", "Replicas that are ready.", ["model_name"], registry=self._registry
         )
         self.replicas = replicas.labels(model_name)
-        self._preemptions = declare(counter, "num_preemptions", "Samples that gave up their pages.")
         self._prompt_tokens = declare(counter, "prompt_tokens", "Tokens in prompts.")
         self._generated = declare(counter, "generation_tokens", "Tokens generated.")
         self._queries = declare(counter, "prefix_cache_queries", "Prompt tokens looked for in the prefix cache.")
         self._hits = declare(counter, "prefix_cache_hits", "Prompt tokens found there.")
+        # By the fields of `EngineLoad` that they follow.
+        self._totals = {
+            "preemptions": declare(counter, "num_preemptions", "Samples that gave up their pages."),
+            "drafts": declare(counter, "spec_decode_num_drafts", "Drafts that were verified."),
+            "drafted_tokens": declare(counter, "spec_decode_num_draft_tokens", "Tokens in them."),
+            "confirmed_tokens": declare(counter, "spec_decode_num_accepted_tokens", "Those that were right."),
+        }
         self._finishes = declare(counter, "request_success", "Samples that have ended.", "finished_reason")
         self.rejections = declare(counter, "admission_rejections", "Requests refused because the queue was full.")
         self._to_first = declare(histogram, "time_to_first_token_seconds", "Time to the first token.")
@@ -64,7 +70,8 @@ class Metrics:
         self._clocks.update({request.id: _Clock(arrived, len(request.prompt)) for request in requests})
 
     def step(self, report: StepReport) -> None:
-        self._preemptions.inc(report.load.preemptions - self._load.preemptions)
+        for name, total in self._totals.items():
+            total.inc(getattr(report.load, name) - getattr(self._load, name))
         self._load, now, generated = report.load, time.monotonic(), 0
         for update in report.updates:
             if clock := self._clocks.get(update.request_id):

@@ -9,16 +9,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from meshserve.kernels_pallas.fp8.product import FP8
 from meshserve.model.architecture import read_architecture
-from meshserve.model.layers.weight import Placement
 from meshserve.serving.bench.work import Load, least_work
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.execution.hardware import arithmetic_rate, read_bandwidth
 from meshserve.serving.llm import LLM
+from meshserve.serving.planning.plan import choose_places
+from meshserve.serving.planning.present import describe
 from meshserve.serving.sampling_params import SamplingParams
 from meshserve.sharding.mesh import imagined_mesh
 
@@ -90,14 +89,14 @@ def benchmark(engine_arguments: Mapping[str, Any], loads: Mapping[str, Load], tr
     # The devices of a CPU mesh share one processor.
     config = EngineConfig.from_arguments(engine_arguments)
     devices = config.nnodes if info.device_kind == "cpu" else config.layout.devices
-    architecture = read_architecture(config.open_folder(config_only=True), config.quantization)
-    declared = architecture.declare(Placement(imagined_mesh(1), jnp.dtype(info.dtype)))
-    fp8_weights = sum(weight.size for weight in jax.tree.leaves(declared) if weight.dtype == FP8)
+    architecture = read_architecture(folder := config.open_folder(config_only=True), config.quantization)
+    (place,) = choose_places([imagined_mesh(1)], config, architecture, folder.config, describe(jax.local_devices()[:1]))
+    declared = architecture.declare(place)
     bandwidth, arithmetic = devices * read_bandwidth(), devices * arithmetic_rate(info.dtype)
     results = []
     for name, load in loads.items():
         trial = medians[name]
-        work = least_work(architecture.config, jnp.dtype(info.dtype).itemsize, load, trial.steps, fp8_weights)
+        work = least_work(declared, load, trial.steps)
         results.append(
             Result(
                 name,

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from meshserve.model.layers.config import DecoderConfig, ExpertsConfig
+from meshserve.model.layers.config import ExpertsConfig
+from meshserve.model.text.decoder import Decoder
+from meshserve.serving.planning.needs import bytes_per_device
 
 
 class Load(NamedTuple):
@@ -16,13 +18,13 @@ class Work(NamedTuple):
     operations: int
 
 
-def least_work(config: DecoderConfig, itemsize: int, load: Load, steps: int, fp8_weights: int = 0) -> Work:
+def least_work(model: Decoder, load: Load, steps: int) -> Work:
     """Each step reads the weights that it uses once, and each decode what it sees of its context.
 
     Padding and activations do not count.
     """
     # The last output token is never fed back.
-    fed = load.input_len + load.output_len - 1
+    config, fed = model.config, load.input_len + load.output_len - 1
     attention = config.hidden_size * 2 * (config.heads + config.kv_heads) * config.head_dim
     head = config.vocab_size * config.hidden_size
     stored, read, used = (float(len(config.score_rules) * attention) for _ in range(3))
@@ -37,7 +39,8 @@ def least_work(config: DecoderConfig, itemsize: int, load: Load, steps: int, fp8
         keys_seen += sum(seen)
         keys_seen_in_decode += sum(seen[load.input_len + 1 :])
 
-    weights_read = (read + head) * itemsize - fp8_weights * (itemsize - 1) * read / stored
-    cache_read = load.num_prompts * keys_seen_in_decode * 2 * config.kv_heads * config.head_dim * itemsize
+    weights_read = bytes_per_device(model.layers) * read / stored + bytes_per_device(model.head)
+    key_bytes = config.kv_heads * config.head_dim * model.place.cache_dtype.itemsize
+    cache_read = load.num_prompts * keys_seen_in_decode * 2 * key_bytes
     products = fed * used + load.output_len * head + keys_seen * 2 * config.heads * config.head_dim
     return Work(round(steps * weights_read + cache_read), round(2 * load.num_prompts * products))

@@ -29,6 +29,8 @@ def facts_of(config: EngineConfig, folder: ModelFolder | None) -> dict[str, str]
             json.dumps(folder.read_json(name), sort_keys=True).encode()
         )
     settings = dataclasses.asdict(config) | {"load_format is dummy": config.load_format == "dummy"}
+    if speculation := config.speculation:
+        settings["speculative_config"] = dataclasses.asdict(speculation) | {"model": bool(speculation.model)}
     return facts | {
         name: json.dumps(value, sort_keys=True) for name, value in settings.items() if name not in _OWN_SETTINGS
     }

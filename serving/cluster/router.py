@@ -5,7 +5,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from meshserve.serving.messages import Abort, Command, EngineLoad, StepReport, Submit, TokenRequest
+from meshserve.serving.messages import Abort, Chore, ChoreDone, Command, EngineLoad, StepReport, Submit, TokenRequest
 
 _BLOCK_TOKENS = 64
 # Of `max_tokens`, which is often the whole context, no more than this counts as work.
@@ -22,6 +22,8 @@ class Router:
         self._loads = dict.fromkeys(cache_tokens, EngineLoad())
         # By request id, its replica and its tokens of work.
         self._open: dict[int, tuple[int, int]] = {}
+        # By a chore's number, what each replica that has done it says.
+        self._chores: dict[int, dict[int, str | None]] = {}
 
     def route(self, command: Command) -> dict[int, Command]:
         """By replica, its part of the command."""
@@ -36,15 +38,21 @@ class Router:
             for request_id in command.request_ids:
                 parts[self._forget(request_id)].append(request_id)
             return {replica: Abort(ids) for replica, ids in parts.items() if replica is not None}
+        if isinstance(command, Chore):
+            self._chores[command.number] = {}
         return dict.fromkeys(self._work, command)
 
     def merged(self, replica: int, report: StepReport) -> StepReport:
-        """With the load of all the replicas."""
+        """With the load of all the replicas, and the chores that all have done."""
         for request_id in [*report.failures, *(update.request_id for update in report.updates if update.finish_reason)]:
             self._forget(request_id)
         if replica in self._work:
             self._loads[replica] = report.load
-        return report._replace(load=EngineLoad(*map(sum, zip(*self._loads.values(), strict=True))))
+        for number, error in report.chores:
+            self._chores.get(number, {})[replica] = error
+        finished = [number for number, errors in self._chores.items() if errors.keys() >= self._work.keys()]
+        chores = tuple(ChoreDone(n, next(filter(None, self._chores.pop(n).values()), None)) for n in finished)
+        return report._replace(load=EngineLoad(*map(sum, zip(*self._loads.values(), strict=True))), chores=chores)
 
     def drop(self, replica: int) -> list[int]:
         """Returns the requests that are lost with it."""

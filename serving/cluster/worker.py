@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -58,6 +59,8 @@ class Worker:
         runner, info = start_runner(config, folder, team)
         if assignment.job == SERVE_WARM or team.size > 1:
             runner.executor.warm_up()
+        # A full collection would walk all that start-up left behind, which takes as long as many steps.
+        gc.freeze()
         self.progress.enter(None)
         self.send(self.progress.status)
         self.send(info)

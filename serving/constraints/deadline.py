@@ -1,7 +1,7 @@
 """Makes a step's masks under a deadline, so that one grammar cannot hold up the whole batch."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,18 +9,18 @@ from meshserve.serving.constraints.masks import TOO_COMPLEX, TokenMask
 
 _SECONDS_A_MASK = 1.0
 
-# By request id, the mask or why there is none.
-Outcomes = dict[int, np.ndarray | ValueError]
+# By request id, the masks or why there are none.
+Outcomes = dict[int, list[np.ndarray] | ValueError]
 
 
-def make_masks(masks: Mapping[int, TokenMask]) -> Outcomes:
+def make_masks(masks: Mapping[int, TokenMask], drafts: Mapping[int, Sequence[int]]) -> Outcomes:
     outcomes: Outcomes = {}
     while left := {number: mask for number, mask in masks.items() if number not in outcomes}:
-        outcomes |= _until_one_stalls(left)
+        outcomes |= _until_one_stalls(left, drafts)
     return outcomes
 
 
-def _until_one_stalls(masks: Mapping[int, TokenMask]) -> Outcomes:
+def _until_one_stalls(masks: Mapping[int, TokenMask], drafts: Mapping[int, Sequence[int]]) -> Outcomes:
     """llguidance cannot be interrupted, so a thread that is stuck in it is left behind."""
     made: Outcomes = {}
     abandoned = threading.Event()
@@ -30,7 +30,7 @@ def _until_one_stalls(masks: Mapping[int, TokenMask]) -> Outcomes:
             if abandoned.is_set():
                 return
             try:
-                made[number] = mask.allowed()
+                made[number] = mask.allowed_along(drafts[number])
             except BaseException as error:  # A panic in Rust is not an Exception.
                 made[number] = ValueError(str(error))
 

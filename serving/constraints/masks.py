@@ -1,6 +1,9 @@
 """The tokens that one sample may take next, as a bit for each."""
 
+import contextlib
+import copy
 import time
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -49,10 +52,27 @@ class TokenMask:
             raise ValueError("allowed_token_ids, bad_words and the output's structure leave no token to choose")
         return words
 
+    def allowed_along(self, draft: Sequence[int]) -> list[np.ndarray]:
+        """The mask for the next token, and the one after each guess, for as long as those could be right."""
+        masks = [self.allowed()]
+        ahead = self._fork() if draft else self
+        # A dead end is the sample's fault only if it gets there.
+        with contextlib.suppress(ValueError):
+            for token_id in draft:
+                if not int(masks[-1][token_id // 32]) >> token_id % 32 & 1 or ahead.advance(token_id):
+                    break
+                masks.append(ahead.allowed())
+        return masks
+
     def advance(self, token_id: int) -> bool:
         """Returns whether the output is complete, with nothing that could follow."""
         self._generated.append(token_id)
         return bool(self._matcher and self._matcher.consume_token(token_id) and self._matcher.is_stopped())
+
+    def _fork(self) -> "TokenMask":
+        fork = copy.copy(self)
+        fork._generated, fork._matcher = [*self._generated], self._matcher and self._matcher.deep_copy()
+        return fork
 
     # These two are made late, so that samples which are still waiting hold nothing.
     @cached_property

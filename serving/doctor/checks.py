@@ -22,7 +22,6 @@ from meshserve.model.architecture import read_architecture
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.orbax_files import WEIGHTS
 from meshserve.model.checkpoints.readers import Readers
-from meshserve.model.layers.weight import Placement
 from meshserve.serving.cluster.messages import Finding
 from meshserve.serving.cluster.team import Team
 from meshserve.serving.config import EngineConfig
@@ -31,7 +30,7 @@ from meshserve.serving.execution.kernels import choose_kernels
 from meshserve.serving.execution.link import all_reduce_timer
 from meshserve.serving.execution.runtime import UNUSED_GPU_REMEDY, start_jax, unused_gpus
 from meshserve.serving.planning.devices import GIB, Device
-from meshserve.serving.planning.plan import choose_dtype
+from meshserve.serving.planning.plan import choose_places
 from meshserve.serving.planning.present import describe
 from meshserve.serving.progress import COMPILING
 from meshserve.sharding.mesh import build_mesh, imagined_mesh, platform, stage_meshes
@@ -95,9 +94,10 @@ def _kernels(config: EngineConfig, folder: ModelFolder | None, on: jax.Device, d
     trial.logger.propagate = False
     if folder:
         architecture = read_architecture(folder, config.quantization)
-        dtype = choose_dtype(config.dtype, architecture, folder.config, device)
-        model = architecture.declare(Placement(imagined_mesh(config.tensor_parallel_size), dtype))
-        attention = choose_kernels([model], config, on)
+        places = choose_places(
+            [imagined_mesh(config.tensor_parallel_size)], config, architecture, folder.config, device
+        )
+        attention = choose_kernels(architecture.declare_stages(places), config, on)
     else:
         dtype = jax.numpy.dtype("float32" if device.is_cpu else "float16")
         rules = [ScoreRule(scale=_USUAL_HEADS["head_dim"] ** -0.5)]

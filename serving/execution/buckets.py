@@ -9,7 +9,7 @@ _SMALLEST_PREFILL = 32
 
 class Buckets:
     def __init__(self, capacity: Capacity, encoder_batch: int) -> None:
-        self.rows = _doubling(1, capacity.max_sequences)
+        self.rows = _doubling(1, capacity.max_rows)
         self.tokens = _doubling(_SMALLEST_PREFILL, capacity.max_step_tokens)
         self.tiles = _doubling(1, encoder_batch) if encoder_batch else []
 

@@ -12,7 +12,9 @@ from meshserve.serving.cluster.team import Team
 from meshserve.serving.execution.buckets import Buckets
 from meshserve.serving.execution.handoff import Handoff
 from meshserve.serving.execution.orders import Forward, Outcome, ReadOut
+from meshserve.serving.execution.runtime import trace
 from meshserve.serving.execution.stage import Stage
+from meshserve.serving.messages import Task
 from meshserve.serving.progress import COMPILING
 
 # Waits for a step. Steps must be waited for in order.
@@ -27,11 +29,14 @@ class Executor:
         self.stages = [stage for stage in stages if stage]
         self._all_stages, self._handoffs, self._buckets = stages, handoffs, buckets
         self._team, self._reporter, self._progress = team, reporter, team.progress
+        # The draft model's executor, and whether this is one.
+        self.draft: Executor | None = None
+        self.drafts = False
         self._number = 0
         self._finished: Array | None = None
 
     def forward(self, order: Forward) -> None:
-        with self._progress.order(f"{order.step} step {order.number}"):
+        with self._progress.order(f"{'draft ' * self.drafts}{order.step} step {order.number}"):
             self._team.lead(order)
             if order.number != self._number + 1:
                 raise RuntimeError(f"step {self._number + 1} was skipped")
@@ -71,9 +76,23 @@ class Executor:
         threading.Thread(target=wait_for_steps, name="meshserve-results", daemon=True).start()
         while True:
             if isinstance(order := self._team.next_order(), Forward):
-                self.forward(order)
+                executor = self.draft if self.draft and order.drafts else self
+                executor.forward(order)
+            elif isinstance(order, ReadOut):
+                pending.put(executor.read_out(order))
             else:
-                pending.put(self.read_out(order))
+                self.do(order)
+
+    def do(self, task: Task) -> str | None:
+        """With no step in flight. Gives the reason if any rank has refused it."""
+        self._team.lead(task)
+        refusal = None
+        with self._progress.during("recording a profile"):
+            try:
+                trace(task.folder)
+            except (OSError, RuntimeError) as error:
+                refusal = f"the profile cannot be recorded: {error}"
+        return next(filter(None, self._team.gather(refusal)), None)
 
     def warm_up(self) -> None:
         """After this, no request causes a compile."""
@@ -88,8 +107,12 @@ class Executor:
             for handoff in self._handoffs:
                 handoff.open()
         self._team.gather(None)
+        if self.draft:
+            self.draft.warm_up()
 
     def close(self) -> None:
         self._finished = None
         for stage in self.stages:
             stage.close()
+        if self.draft:
+            self.draft.close()

@@ -26,6 +26,7 @@ def choose_kernels(stages: list[Decoder], config: EngineConfig, device: jax.Devi
         kv_heads=model.kv_heads.width,
         head_dim=model.config.head_dim,
         dtype=model.place.dtype,
+        cache_dtype=model.place.cache_dtype,
         page_size=config.block_size,
     )
     modules = [module for stage in stages for _, module in nnx.iter_modules(stage)]

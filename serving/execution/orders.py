@@ -28,6 +28,8 @@ class Forward(NamedTuple):
     packed: np.ndarray
     setups: list[SlotSetup]
     tiles: list[TileBatch]
+    # Whether it is for the draft model.
+    drafts: bool = False
 
 
 class Rows(NamedTuple):

@@ -7,6 +7,7 @@ import numpy as np
 
 from meshserve.serving.scheduling.capacity import Capacity
 from meshserve.serving.scheduling.scheduler import StepPlan
+from meshserve.serving.scheduling.sequence import PageRun
 
 # Stands for a token that the previous step is still sampling.
 ON_DEVICE = -1
@@ -36,8 +37,10 @@ class StepLayout(NamedTuple):
     has_images: bool
 
     @classmethod
-    def of(cls, tokens: int, capacity: Capacity) -> "StepLayout":
-        return cls(tokens, min(tokens, capacity.max_sequences), len(capacity.windows), capacity.tile_features > 0)
+    def of(cls, step: str, tokens: int, capacity: Capacity) -> "StepLayout":
+        """A prefill step has a row for each chunk, and a decode step one for each token."""
+        rows = tokens if step == "decode" else min(tokens, capacity.max_sequences)
+        return cls(tokens, rows, len(capacity.windows), capacity.tile_features > 0)
 
     @property
     def size(self) -> int:
@@ -53,37 +56,39 @@ class StepLayout(NamedTuple):
         return [0, *itertools.accumulate(sizes)]
 
 
-def pack_step(plan: StepPlan, layout: StepLayout, capacity: Capacity) -> np.ndarray:
-    token_ids: list[int] = []
-    positions: list[int] = []
-    token_slots: list[int] = []
-    token_pages: list[list[int]] = [[] for _ in capacity.windows]
-    query_starts = [0]
-    for sequence, slot, start, end, *_ in plan.chunks:
-        token_ids += sequence.token_ids[start:end] or [ON_DEVICE]
-        positions += range(start, end)
-        token_slots += [slot] * (end - start)
-        for pages, run in zip(token_pages, sequence.runs, strict=True):
-            pages += [run[position // capacity.page_size] for position in range(start, end)]
-        query_starts.append(len(positions))
-
-    packed = np.empty(layout.size, np.int32)
-    views = layout.fields(packed)
-    _fill(views.token_ids, token_ids, 0)
-    _fill(views.positions, positions, 0)
+def pack_step(plan: StepPlan, step: str, size: int, capacity: Capacity) -> np.ndarray:
+    token_ids, positions, slots, runs = _by_token(plan)
+    layout, page_size = StepLayout.of(step, size, capacity), capacity.page_size
+    packed = np.zeros(layout.size, np.int32)
+    views, count = layout.fields(packed), len(positions)
+    views.token_ids[:count], views.positions[:count] = token_ids, positions
     # Padding tokens name a slot and a page past the end, so their writes are dropped.
-    _fill(views.token_slots, token_slots, capacity.max_sequences)
-    for view, pages in zip(views.token_pages.reshape(layout.groups, -1), token_pages, strict=True):
-        _fill(view, pages, capacity.num_pages)
+    views.token_slots[:count], views.token_slots[count:] = slots, capacity.max_sequences
+    for group, pages in enumerate(views.token_pages.reshape(layout.groups, -1)):
+        pages[:count] = [own[group][position // page_size] for own, position in zip(runs, positions, strict=True)]
+        pages[count:] = capacity.num_pages
     views.feature_rows[:] = TEXT
     for token_indices, rows in plan.images.features:
         views.feature_rows[token_indices] = rows
-    _fill(views.row_slots, [chunk.slot for chunk in plan.chunks], 0)
-    _fill(views.context_lens, [chunk.end for chunk in plan.chunks], 0)
-    _fill(views.query_starts, query_starts, len(positions))
+
+    starts = np.arange(count + 1) if step == "decode" else np.cumsum([0, *(c.end - c.start for c in plan.chunks)])
+    views.query_starts[: len(starts)], views.query_starts[len(starts) :] = starts, count
+    views.row_slots[: len(starts) - 1] = views.token_slots[starts[:-1]]
+    views.context_lens[: len(starts) - 1] = views.positions[starts[1:] - 1] + 1
     return packed
 
 
-def _fill(view: np.ndarray, values: list[int], padding: int) -> None:
-    view[: len(values)] = values
-    view[len(values) :] = padding
+def _by_token(plan: StepPlan) -> tuple[list[int], list[int], list[int], list[list[PageRun]]]:
+    token_ids, positions, slots, runs = [], [], [], []
+    for sequence, slot, start, end, _, _, draft in plan.chunks:
+        if end - start == 1:
+            token_ids.append(sequence.token_ids[start] if start < len(sequence.token_ids) else ON_DEVICE)
+            positions.append(start)
+            slots.append(slot)
+            runs.append(sequence.runs)
+        else:
+            token_ids += [*sequence.token_ids[start:end], *draft]
+            positions += range(start, end)
+            slots += [slot] * (end - start)
+            runs += [sequence.runs] * (end - start)
+    return token_ids, positions, slots, runs

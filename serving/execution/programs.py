@@ -1,22 +1,19 @@
 """Compiles the steps: each when it is first needed, or all before a server opens."""
 
 import ctypes
+import functools
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from jax.sharding import Mesh
-from jax.stages import Compiled, Lowered
-
 from meshserve.serving.console import progress_bar
 from meshserve.serving.execution.buckets import Buckets
+from meshserve.serving.execution.lowering import compile_for
+from meshserve.serving.execution.segments import SegmentedForward, is_segmented
 from meshserve.serving.execution.steps import Steps
 from meshserve.serving.progress import COMPILING, Progress
-from meshserve.sharding.mesh import platform
 
-# What XLA puts in CUDA graphs by default, and collectives, without which every all-reduce would end a graph.
-_IN_CUDA_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,COLLECTIVES"
-# glibc keeps the hundreds of megabytes that a compile frees, unless it is asked to give them back.
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
@@ -26,29 +23,20 @@ class Program(NamedTuple):
     size: int | None = None
 
 
-def compile_for(mesh: Mesh, lowered: Lowered) -> Compiled:
-    options = {}
-    if platform(mesh) != "cpu" and mesh.size > 1 and "xla_gpu_enable_command_buffer" not in os.getenv("XLA_FLAGS", ""):
-        options["xla_gpu_enable_command_buffer"] = _IN_CUDA_GRAPHS
-    compiled = lowered.compile(options or None)
-    if _MALLOC_TRIM:
-        _MALLOC_TRIM(0)
-    return compiled
-
-
 class Programs:
     def __init__(self, steps: Steps, buckets: Buckets, progress: Progress) -> None:
         self._steps, self._buckets, self._progress = steps, buckets, progress
-        self._compiled: dict[Program, Compiled] = {}
+        self._compiled: dict[Program, Callable[..., Any]] = {}
 
-    def get(self, step: str, size: int | None = None) -> Compiled:
+    def get(self, step: str, size: int | None = None) -> Callable[..., Any]:
         program = Program(step, size)
         if program not in self._compiled:
             quick = step not in ("prefill", "decode", "encode")
             shown = progress_bar(f"Compiling {step} for {size}", 1, unit="program", leave=False, disable=quick)
             with self._progress.during(COMPILING), shown as bar:
-                self._compiled[program] = compile_for(self._steps.mesh, self._lower(program))
+                self._compiled[program] = self._compile(program)
                 bar.update()
+            _give_memory_back()
         return self._compiled[program]
 
     def compile_all(self) -> None:
@@ -65,11 +53,21 @@ class Programs:
         # XLA compiles without the interpreter lock.
         workers = min(4, os.cpu_count() or 1)
         with ThreadPoolExecutor(workers) as pool, progress_bar("Compiling", len(programs), unit="program") as bar:
-            compiled = pool.map(lambda program: compile_for(self._steps.mesh, self._lower(program)), programs)
+            compiled = pool.map(self._compile, programs)
             for program, result in zip(programs, compiled, strict=True):
                 self._compiled[program] = result
                 bar.update()
+        _give_memory_back()
 
-    def _lower(self, program: Program) -> Lowered:
-        lower = getattr(self._steps, program.step)
-        return lower() if program.size is None else lower(program.size)
+    def _compile(self, program: Program) -> Callable[..., Any]:
+        (step, size), compile = program, functools.partial(compile_for, self._steps.mesh)
+        if step in ("prefill", "decode") and size and is_segmented(self._steps.model):
+            return SegmentedForward(compile, step, self._steps.model, *self._steps.forward_pass(step, size))
+        lower = getattr(self._steps, step)
+        return compile(lower() if size is None else lower(size))
+
+
+def _give_memory_back() -> None:
+    """glibc keeps the hundreds of megabytes that a compile frees, unless it is asked."""
+    if _MALLOC_TRIM:
+        _MALLOC_TRIM(0)

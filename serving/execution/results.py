@@ -1,34 +1,52 @@
 """The results of a dispatched step, on their way back from the devices."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from meshserve.serving.execution.executor import Pending
 from meshserve.serving.execution.orders import Outcome
 from meshserve.serving.messages import TokenScores
+from meshserve.serving.scheduling.scheduler import Chunk, StepPlan
 from meshserve.serving.scheduling.sequence import Sequence
 
+# A position whose logits are needed, and its index among the step's tokens. Plain tuples are the quickest to make.
+Row = tuple[Chunk, int, int]
 _Result = tuple[Sequence, int, TokenScores | None]
 
 
 class PendingStep(NamedTuple):
     wait: Pending
-    # The owner of each row: in the batches of prompt positions, and in the last batch, whose tokens are chosen.
-    scored: list[list[Sequence]]
-    sampled: list[Sequence]
+    # The batches of prompt positions, and the last batch, whose tokens are chosen.
+    scored: list[list[Row]]
+    sampled: list[Row]
+    plan: StepPlan
 
     def read(self) -> tuple[list[_Result], list[_Result]]:
-        """Waits for the step. Gives the prompts' positions, and the sampled ones."""
+        """Waits for the step. Gives the prompts' positions, and the sampled ones that follow no wrong guess."""
         outcomes = self.wait()
-        scored = [row for batch in zip(self.scored, outcomes, strict=False) for row in _rows(*batch, "prompt_logprobs")]
-        return scored, [*_rows(self.sampled, outcomes[-1], "logprobs")] if self.sampled else []
+        batches = zip(self.scored, outcomes, strict=False)
+        scored = [result for batch in batches for result in _results(*batch, "prompt_logprobs")]
+        sampled = _results(self.sampled, outcomes[-1], "logprobs") if self.sampled else []
+        return scored, _confirmed(self.sampled, sampled) if self.plan.drafted else sampled
 
 
-def _rows(sequences: list[Sequence], outcome: Outcome, setting: str) -> Iterator[_Result]:
+def _results(rows: list[Row], outcome: Outcome, setting: str) -> list[_Result]:
     token_ids, columns = outcome.token_ids.tolist(), [array.tolist() for array in outcome.scores]
-    for row, sequence in enumerate(sequences):
+    results: list[_Result] = []
+    for number, (chunk, _, _) in enumerate(rows):
         scores = None
-        if (count := getattr(sequence.request.params, setting)) is not None:
-            logprob, rank, top_ids, top_logprobs = (column[row] for column in columns)
-            scores = TokenScores(token_ids[row], logprob, rank, top_ids[:count], top_logprobs[:count])
-        yield sequence, token_ids[row], scores
+        if columns and (count := getattr(chunk.sequence.request.params, setting)) is not None:
+            logprob, rank, top_ids, top_logprobs = (column[number] for column in columns)
+            scores = TokenScores(token_ids[number], logprob, rank, top_ids[:count], top_logprobs[:count])
+        results.append((chunk.sequence, token_ids[number], scores))
+    return results
+
+
+def _confirmed(rows: list[Row], results: list[_Result]) -> list[_Result]:
+    """A token depends on its seed, position and context alone, so these are just what single steps would give."""
+    kept: list[_Result] = []
+    stands = True
+    for (chunk, position, _), result in zip(rows, results, strict=True):
+        guesses = chunk.guesses_up_to(position)
+        if stands := not guesses or (stands and kept[-1][1] == chunk.draft[guesses - 1]):
+            kept.append(result)
+    return kept

@@ -80,3 +80,16 @@ def allocator_share() -> float:
     return next(
         (float(os.environ[name]) for name in _MEMORY_FRACTION_VARIABLES if name in os.environ), _JAX_DEFAULT_SHARE
     )
+
+
+def trace(folder: str | None) -> None:
+    """Starts a profile, or with no folder ends it."""
+    if folder is None:
+        jax.profiler.stop_trace()
+        return
+    # JAX would find out only at the end that it cannot write there.
+    os.makedirs(folder, exist_ok=True)
+    options = jax.profiler.ProfileOptions()
+    # Tracing every Python call would slow the host tenfold.
+    options.python_tracer_level = 0
+    jax.profiler.start_trace(folder, profiler_options=options)

@@ -31,12 +31,18 @@ def unpack_settings(packed: Int[Array, "rows fields"]) -> Settings:
     return {name: lax.bitcast_convert_type(packed[:, i], SETTINGS[name]) for i, name in enumerate(SETTING_NAMES)}
 
 
+@jax.named_scope("sampler")
 def sample(
-    logits: Float[Array, "rows vocab"], history: History, settings: Settings, masks: UInt32[Array, "rows words"]
+    logits: Float[Array, "rows vocab"],
+    history: History,
+    settings: Settings,
+    masks: UInt32[Array, "rows words"],
+    max_guesses: int = 0,
 ) -> Int[Array, " rows"]:
     """`masks` has a bit set for each token that a row may take."""
     column = {name: values[:, None] for name, values in settings.items()}
-    logits = lax.cond(settings["uses_history"].any(), lambda: _adjust(logits, history, column), lambda: logits)
+    uses_history = settings["uses_history"].any()
+    logits = lax.cond(uses_history, lambda: _adjust(logits, history, column, max_guesses), lambda: logits)
     allowed = (masks[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(len(masks), -1)[:, : logits.shape[1]]
     logits = jnp.where(allowed > 0, logits, -jnp.inf)
 
@@ -56,6 +62,14 @@ def sample(
     return jnp.argmax(jnp.where(kept, log_weights + noise, -jnp.inf), axis=1).astype(jnp.int32)
 
 
+def remember(history: History, settings: Settings, token_ids: Int[Array, " rows"], max_guesses: int) -> History:
+    """Counts the tokens, but for those that follow a wrong guess."""
+    rows, is_guess = _rows_of_guesses(settings["guesses"][:, None], max_guesses)
+    stands = ~(is_guess & (settings["guess"][rows] != token_ids[rows - 1])).any(axis=1)
+    marks = history.marks.at[settings["slot"], token_ids].add(GENERATED_ONCE * stands, mode="drop")
+    return history._replace(marks=marks)
+
+
 def score(logits: Float[Array, "rows vocab"], token_ids: Int[Array, " rows"], top: int) -> Scores:
     logprobs = jax.nn.log_softmax(logits)
     chosen = jnp.take_along_axis(logprobs, token_ids[:, None], axis=1)
@@ -63,8 +77,17 @@ def score(logits: Float[Array, "rows vocab"], token_ids: Int[Array, " rows"], to
     return Scores(chosen[:, 0], (logprobs > chosen).sum(axis=1) + 1, top_ids, top_logprobs)
 
 
-def _adjust(logits: Float[Array, "rows vocab"], history: History, column: Settings) -> Float[Array, "rows vocab"]:
+def _rows_of_guesses(guesses: Int[Array, "rows 1"], most: int) -> tuple[Int[Array, "rows most"], Array]:
+    """For each row, itself and the rows before it, and which of those were fed a guess that it depends on."""
+    return jnp.arange(len(guesses))[:, None] - jnp.arange(most), jnp.arange(most) < guesses
+
+
+def _adjust(
+    logits: Float[Array, "rows vocab"], history: History, column: Settings, max_guesses: int
+) -> Float[Array, "rows vocab"]:
     marks, bias = (table.at[column["slot"][:, 0]].get(mode="clip") for table in history)
+    rows, is_guess = _rows_of_guesses(column["guesses"], max_guesses)
+    marks = marks.at[jnp.arange(len(marks))[:, None], column["guess"][rows, 0]].add(GENERATED_ONCE * is_guess)
     counts, repetition = marks // GENERATED_ONCE, column["repetition_penalty"]
     adjusted = logits + bias
     seen = (marks & ~STOPS) > 0

@@ -4,6 +4,7 @@ import itertools
 import logging
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 from meshserve.kernels_pallas.paged import PagedAttention
 from meshserve.model.architecture import Architecture, read_architecture
@@ -12,8 +13,7 @@ from meshserve.model.checkpoints.dummy import random_weights
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.loading import load_weights
 from meshserve.model.checkpoints.readers import Readers
-from meshserve.model.checkpoints.sources import find_sources, sample_digest, untie_if_different
-from meshserve.model.layers.weight import Placement
+from meshserve.model.checkpoints.sources import Source, find_sources, sample_digest, untie_if_different
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.cluster.team import Team
 from meshserve.serving.config import EngineConfig
@@ -29,7 +29,7 @@ from meshserve.serving.execution.steps import Steps
 from meshserve.serving.messages import EngineInfo
 from meshserve.serving.planning.devices import GIB, Device
 from meshserve.serving.planning.needs import bytes_per_device, encoder_batch
-from meshserve.serving.planning.plan import MemoryPlan, choose_dtype
+from meshserve.serving.planning.plan import MemoryPlan, choose_places, drafting_capacity, read_draft
 from meshserve.serving.planning.present import describe
 from meshserve.serving.progress import COMPILING, LOADING
 from meshserve.serving.scheduling.capacity import Capacity
@@ -38,43 +38,49 @@ from meshserve.sharding.mesh import stage_meshes
 logger = logging.getLogger(__name__)
 
 
+class _Found(NamedTuple):
+    """A model whose checkpoint has been looked through, and not yet read."""
+
+    architecture: Architecture
+    # Every stage, and the sources of those that are on this process's devices. None for random weights.
+    declared: list[Decoder]
+    sources: list[list[Source]] | None
+
+
 def start_runner(config: EngineConfig, folder: ModelFolder, team: Team) -> tuple[Runner, EngineInfo]:
     """Whatever can be refused is, before the first long wait. Every rank of a replica calls it."""
     architecture, progress = read_architecture(folder, config.quantization), team.progress
+    draft_folder = config.open_draft_folder()
+    draft_architecture = read_draft(config, draft_folder, architecture)
     start_jax(config, team)
     meshes = stage_meshes(config.layout)
     own_devices = [device for mesh in meshes for device in mesh.local_devices]
     device = describe(own_devices)
-    dtype = choose_dtype(config.dtype, architecture, folder.config, device)
-    team.require_same("dtype", dtype.name)
-    places = [Placement(mesh, dtype) for mesh in meshes]
+    places = choose_places(meshes, config, architecture, folder.config, device)
+    dtype = places[0].dtype
+    team.require_same("dtype", dtype.name + " from bfloat16 weights" * places[0].keeps_bfloat16)
     declared = architecture.declare_stages(places, config.pipeline_layers)
-    MemoryPlan(architecture, _own(declared), config, device).require_fit()
+    MemoryPlan(architecture, _own(declared), config, device, draft_architecture).require_fit()
     _time_link(_own(declared)[0], device, team)
 
     progress.enter(LOADING)
     with Readers(config.load_timeout, progress.meter) as readers:
-        sources = None
-        if config.load_format != "dummy":
-            checkpoint = open_checkpoint(folder, config.load_format, readers)
-            if len(config.layout.ranks) > 1:
-                team.require_same("a sample of the weights", sample_digest(checkpoint, readers))
-            by_config, architecture = architecture, untie_if_different(architecture, checkpoint, readers)
-            if architecture is not by_config or architecture.quantization:
-                declared = architecture.declare_stages(places, config.pipeline_layers, checkpoint)
-            sources = [find_sources(model, architecture, checkpoint) for model in _own(declared)]
-        capacity = _agreed_capacity(MemoryPlan(architecture, _own(declared), config, device), team)
+        served, draft = _find(_Found(architecture, declared, None), folder, "weights", config, readers, team), None
+        if draft_folder and draft_architecture:
+            expected = _Found(draft_architecture, draft_architecture.declare_stages(places), None)
+            draft = _find(expected, draft_folder, "draft's weights", config, readers, team)
+        plan = MemoryPlan(served.architecture, _own(served.declared), config, device, draft and draft.architecture)
+        capacity = _agreed_capacity(plan, team)
         with progress.during("checking the kernels"):
-            attention = choose_kernels(_own(declared), config, own_devices[0])
+            attention = choose_kernels(_own(served.declared), config, own_devices[0])
+            draft_attention = draft and choose_kernels(draft.declared, config, own_devices[0])
         started = time.monotonic()
-        models = [
-            random_weights(model, config.seed or 0)
-            if sources is None
-            else load_weights(model, sources[number], readers)
-            for number, model in enumerate(_own(declared))
-        ]
+        runner = _load(served, attention, capacity, config, readers, team)
+        if draft and draft_attention:
+            own_capacity = drafting_capacity(draft.declared[0], capacity)
+            runner.draft = _load(draft, draft_attention, own_capacity, config, readers, team)
+            runner.executor.draft, runner.draft.executor.drafts = runner.draft.executor, True
 
-    runner = _assemble(architecture, declared, models, attention, capacity, config, team)
     stage = max(runner.executor.stages, key=lambda stage: bytes_per_device(stage.weights))
     logger.info(
         "Loaded %s in %.1f s, as %s on %d x %s. On each: %.2f GiB of weights, %.2f GiB of KV cache (%s tokens).",
@@ -117,15 +123,28 @@ def _agreed_capacity(plan: MemoryPlan, team: Team) -> Capacity:
     return replace(own, num_pages=min(pages), max_model_len=min(lengths))
 
 
-def _assemble(
-    architecture: Architecture,
-    declared: list[Decoder],
-    models: list[Decoder],
-    attention: PagedAttention,
-    capacity: Capacity,
-    config: EngineConfig,
-    team: Team,
+def _find(
+    expected: _Found, folder: ModelFolder, name: str, config: EngineConfig, readers: Readers, team: Team
+) -> _Found:
+    if config.load_format == "dummy":
+        return expected
+    checkpoint, declared = open_checkpoint(folder, config.load_format, readers), expected.declared
+    if len(config.layout.ranks) > 1:
+        team.require_same(f"a sample of the {name}", sample_digest(checkpoint, readers))
+    architecture = untie_if_different(expected.architecture, checkpoint, readers)
+    if architecture is not expected.architecture or architecture.quantization or declared[0].place.keeps_bfloat16:
+        declared = [architecture.declare(stage.place, checkpoint, stage.span) for stage in declared]
+    return _Found(architecture, declared, [find_sources(model, architecture, checkpoint) for model in _own(declared)])
+
+
+def _load(
+    found: _Found, attention: PagedAttention, capacity: Capacity, config: EngineConfig, readers: Readers, team: Team
 ) -> Runner:
+    architecture, declared, sources = found
+    models = [
+        random_weights(model, config.seed or 0) if sources is None else load_weights(model, sources[number], readers)
+        for number, model in enumerate(_own(declared))
+    ]
     buckets, loaded = Buckets(capacity, encoder_batch(declared[0], capacity)), iter(models)
     stages = [
         Stage(next(loaded), Steps(shapes, attention, capacity, config.max_logprobs), buckets, team.progress)

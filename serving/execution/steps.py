@@ -5,7 +5,6 @@ their likeliest tokens; `sample` and `score` follow only if a request needs them
 in a step that meets new tiles of an image. Each is compiled by one size alone.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,27 +13,18 @@ from jax import lax
 from jax.stages import Lowered
 from jaxtyping import Array, Float, Int
 
-from meshserve.kernels_pallas.paged import KVPages, PagedAttention, PagedRows
-from meshserve.model.layers.attention import PagedBatch
+from meshserve.kernels_pallas.paged import PagedAttention
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.constraints.masks import mask_words
 from meshserve.serving.execution import sampler
-from meshserve.serving.execution.packing import ON_DEVICE, TEXT, StepFields, StepLayout
+from meshserve.serving.execution.forward import ForwardPass, ModelState
+from meshserve.serving.execution.lowering import lower
+from meshserve.serving.execution.packing import StepLayout
 from meshserve.serving.execution.sampler import History, Scores
-from meshserve.serving.execution.settings import GENERATED_ONCE, SETTING_NAMES
+from meshserve.serving.execution.settings import SETTING_NAMES
 from meshserve.serving.planning.needs import encoder_batch, feature_table
 from meshserve.serving.scheduling.capacity import Capacity
 from meshserve.sharding.mesh import sharding
-
-
-class ModelState(NamedTuple):
-    caches: list[KVPages]
-    # One for each group of layers. Patched by each step, so that what the host sends does not grow with max_model_len.
-    page_tables: list[Int[Array, "slots max_pages"]]
-    # The last step's output, at the top of a buffer whose shape is the same for every bucket.
-    hidden: Float[Array, "max_tokens hidden"] | None
-    # Of the tiles that were encoded lately. None for a text model.
-    features: Float[Array, "rows hidden"] | None
 
 
 class DeviceState(NamedTuple):
@@ -51,7 +41,7 @@ class Steps:
 
     def __init__(self, model: Decoder, attention: PagedAttention, capacity: Capacity, max_logprobs: int) -> None:
         self._attention, self.capacity, self.mesh = attention, capacity, model.place.mesh
-        self.interpreted = attention.interpreted
+        self.model, self.interpreted = model, attention.interpreted
         self.vocab_size = model.config.vocab_size
         self._max_logprobs = min(max_logprobs, self.vocab_size)
         self.is_first, self.is_last = model.is_first, model.is_last
@@ -77,35 +67,25 @@ class Steps:
         )
 
     def prefill(self, tokens: int) -> Lowered:
-        return self._forward("prefill", self._attention.prefill, StepLayout.of(tokens, self.capacity))
+        return self._in_one_program("prefill", tokens)
 
     def decode(self, rows: int) -> Lowered:
-        return self._forward("decode", self._attention.decode, StepLayout.of(rows, self.capacity))
+        return self._in_one_program("decode", rows)
 
-    def _forward(self, name: str, kernel: Callable[..., Array], layout: StepLayout) -> Lowered:
-        def forward(state: ModelState, weights: list[Array], source: Any, packed: Array) -> tuple[Any, Array]:
-            """`source` is the stage before's hidden states, or else each slot's last token, if those are kept."""
-            step = layout.fields(packed)
-            page_tables, batches = [], []
-            for table, pages in zip(state.page_tables, step.token_pages.reshape(layout.groups, -1), strict=True):
-                entries = table.at[step.token_slots, step.positions // self.capacity.page_size]
-                page_tables.append(entries.set(pages, mode="drop"))
-                rows = PagedRows(page_tables[-1][step.row_slots], step.context_lens, step.query_starts)
-                batches.append(PagedBatch(step.positions, pages, rows, kernel))
+    def forward_pass(self, step: str, size: int) -> tuple[ForwardPass, ModelState, Any, Any]:
+        """Of prefill or decode, with the shapes of its arguments."""
+        layout, (state, last_tokens, _) = StepLayout.of(step, size, self.capacity), self.state_shapes
+        forward = ForwardPass(layout, getattr(self._attention, step), self._rope, self.capacity.page_size)
+        return forward, state, last_tokens if self.is_first else self._hidden(size), self._shape(layout.size)
 
-            model = jax.tree.unflatten(self._model_structure, weights)
-            x = _embedded(model, step, source, state.features) if self.is_first else source
-            hidden, caches = model(x, self._rope.at(step.positions), state.caches, batches)
-            if state.hidden is None:
-                return ModelState(caches, page_tables, None, state.features), hidden
-            hidden = lax.dynamic_update_slice(state.hidden, hidden, (0, 0))
-            return ModelState(caches, page_tables, hidden, state.features), hidden[0, 0]
+    def _in_one_program(self, step: str, size: int) -> Lowered:
+        forward, state, source, packed = self.forward_pass(step, size)
 
-        forward.__name__ = name
-        state, last_tokens, _ = self.state_shapes
-        source = last_tokens if self.is_first else self._hidden(layout.tokens)
-        gives = state, self._shape()
-        return _lower(forward, state, self._weights, source, self._shape(layout.size), gives=gives)
+        def run(state: ModelState, weights: list[Array], source: Any, packed: Array) -> tuple[ModelState, Array]:
+            return forward(state, jax.tree.unflatten(self._model_structure, weights), source, packed)
+
+        run.__name__ = step
+        return lower(run, state, self._weights, source, packed, gives=(state, self._shape()))
 
     def encode(self, tiles: int) -> Lowered:
         assert self._vision
@@ -121,7 +101,7 @@ class Steps:
 
         table = self.state_shapes.model.features
         pixels = self._shape(tiles, tiling.size, tiling.size, 3, dtype=tiling.pixel_type)
-        return _lower(encode, table, shapes, pixels, self._shape(tiles), gives=table)
+        return lower(encode, table, shapes, pixels, self._shape(tiles), gives=table)
 
     def pick(self, rows: int) -> Lowered:
         def pick(last_tokens: Array, head_weights: list[Array], hidden: Array, packed: Array) -> tuple[Array, ...]:
@@ -133,22 +113,22 @@ class Steps:
 
         state, last_tokens, _ = self.state_shapes
         gives = last_tokens, self._shape(rows), self._logits(rows)
-        return _lower(pick, last_tokens, self._head_weights, state.hidden, self._shape(2, rows), gives=gives)
+        return lower(pick, last_tokens, self._head_weights, state.hidden, self._shape(2, rows), gives=gives)
 
     def sample(self, rows: int) -> Lowered:
         def sample(
             state: tuple[Array, History], logits: Array, packed: Array, masks: Array
         ) -> tuple[tuple[Array, History], Array]:
             (last_tokens, history), settings = state, sampler.unpack_settings(packed)
-            token_ids = sampler.sample(self._whole(logits), history, settings, masks)
-            marks = history.marks.at[settings["slot"], token_ids].add(GENERATED_ONCE, mode="drop")
+            token_ids = sampler.sample(self._whole(logits), history, settings, masks, max_guesses)
             last_tokens = last_tokens.at[settings["slot"]].set(token_ids, mode="drop")
-            return (last_tokens, history._replace(marks=marks)), token_ids
+            return (last_tokens, sampler.remember(history, settings, token_ids, max_guesses)), token_ids
 
         state = self.state_shapes.last_tokens, self.state_shapes.history
+        max_guesses = self.capacity.max_draft_tokens
         settings = self._shape(rows, len(SETTING_NAMES))
         masks = self._shape(rows, mask_words(self.vocab_size), dtype=jnp.uint32)
-        return _lower(sample, state, self._logits(rows), settings, masks, gives=(state, self._shape(rows)))
+        return lower(sample, state, self._logits(rows), settings, masks, gives=(state, self._shape(rows)))
 
     def score(self, rows: int) -> Lowered:
         def score(logits: Array, token_ids: Array) -> Scores:
@@ -169,7 +149,7 @@ class Steps:
             return jax.tree.unflatten(structure, [a.at[slot].set(row) for a, row in zip(leaves, rows, strict=True)])
 
         rows = [self._shape(table.shape[1], dtype=table.dtype) for table in jax.tree.leaves(tables)]
-        return _lower(set_row, tables, self._shape(), *rows, gives=tables)
+        return lower(set_row, tables, self._shape(), *rows, gives=tables)
 
     def _whole(self, logits: Float[Array, "rows padded"]) -> Float[Array, "rows vocab"]:
         # One gather costs less than a collective in each pass over the vocabulary.
@@ -183,17 +163,3 @@ class Steps:
 
     def _shape(self, *shape: int, dtype: Any = jnp.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(self.mesh))
-
-
-def _embedded(model: Decoder, step: StepFields, last_tokens: Array | None, features: Array | None) -> Array:
-    token_ids = step.token_ids
-    if last_tokens is not None:
-        token_ids = jnp.where(token_ids == ON_DEVICE, last_tokens.at[step.token_slots].get(mode="clip"), token_ids)
-    x = model.embed(token_ids)
-    return x if features is None else jnp.where(step.feature_rows[:, None] == TEXT, x, features[step.feature_rows])
-
-
-def _lower(function: Callable[..., Any], state: Any, *arguments: Any, gives: Any) -> Lowered:
-    """The first argument is donated, and so updated in place."""
-    placed = jax.tree.map(lambda leaf: leaf.sharding, gives)
-    return jax.jit(function, donate_argnums=0, out_shardings=placed).lower(state, *arguments)

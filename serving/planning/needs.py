@@ -27,6 +27,11 @@ class Needs(NamedTuple):
         page = bytes_per_device(model.cache_shapes(1, capacity.page_size))
         return cls(bytes_per_device(model), _working_bytes(model, capacity), _reserved_bytes(model, device), page)
 
+    def beside(self, other: "Needs") -> "Needs":
+        """Of two models that share the devices and have as many pages each."""
+        reserved = max(self.reserved, other.reserved)
+        return Needs(self.weights + other.weights, self.working + other.working, reserved, self.page + other.page)
+
     def pages_within(self, usable_bytes: int) -> float:
         """Negative if even the rest does not fit."""
         return (usable_bytes - self.weights - self.working - self.reserved) / self.page
@@ -38,7 +43,7 @@ def bytes_per_device(tree: Any) -> int:
 
 def _working_bytes(model: Decoder, capacity: Capacity) -> int:
     """The steps' own state, and the temporaries of the hungriest program."""
-    config, rows, tokens = model.config, capacity.max_sequences, capacity.max_step_tokens
+    config, rows, tokens = model.config, capacity.max_rows, capacity.max_step_tokens
     all_logits = rows * config.vocab_size * 4 * model.is_last
     page_tables = len(capacity.windows) * rows * -(-capacity.max_model_len // capacity.page_size) * 4
     hidden = tokens * config.hidden_size * model.place.dtype.itemsize

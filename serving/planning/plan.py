@@ -2,14 +2,17 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
-from meshserve.model.architecture import Architecture
-from meshserve.model.checkpoints.folder import StoredConfig
+from meshserve.kernels_pallas.cpu import WIDENS_IN_PLACE
+from meshserve.model.architecture import Architecture, read_architecture
+from meshserve.model.checkpoints.folder import ModelFolder, StoredConfig
 from meshserve.model.layers.weight import Placement
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.config import EngineConfig
@@ -25,6 +28,8 @@ _CPU_CACHE_BYTES = 2 * GIB
 _FULLEST = 0.95
 # Beyond this, devices are so many that they are no remedy.
 _MESH_SIZES = (*range(1, 17), 24, 32, 48, 64)
+# Models of one family pad the same tokenizer's vocabulary differently.
+_VOCABULARY_PADDING = 512
 
 
 def choose_dtype(requested: str, architecture: Architecture, stored: StoredConfig, device: Device) -> np.dtype:
@@ -34,21 +39,60 @@ def choose_dtype(requested: str, architecture: Architecture, stored: StoredConfi
     if requested != "auto":
         return jnp.dtype(requested)
     if device.capability is None:
-        # XLA's 16-bit products are the slower ones on a CPU.
+        # A CPU has no faster arithmetic.
         return jnp.dtype("float32")
     if overflows:
         return jnp.dtype("bfloat16" if device.capability >= (8, 0) else "float32")
-    saved_as = stored.get("dtype") or stored.get("torch_dtype")
-    return jnp.dtype("bfloat16" if device.capability >= (8, 0) and saved_as != "float16" else "float16")
+    return jnp.dtype("bfloat16" if device.capability >= (8, 0) and _saved_as(stored) != "float16" else "float16")
+
+
+def choose_places(
+    meshes: Iterable[Mesh], config: EngineConfig, architecture: Architecture, stored: StoredConfig, device: Device
+) -> list[Placement]:
+    dtype = choose_dtype(config.dtype, architecture, stored, device)
+    narrow = config.dtype == "auto" and device.is_cpu and WIDENS_IN_PLACE and _saved_as(stored) == "bfloat16"
+    return [Placement(mesh, dtype, config.fp8_cache, keeps_bfloat16=narrow) for mesh in meshes]
+
+
+def _saved_as(stored: StoredConfig) -> str | None:
+    return stored.get("dtype") or stored.get("torch_dtype")
+
+
+def read_draft(config: EngineConfig, folder: ModelFolder | None, served: Architecture) -> Architecture | None:
+    if not (folder and config.speculation):
+        return None
+    draft = read_architecture(folder, config.speculation.quantization)
+    if draft.vision:
+        raise ValueError("the draft model in speculative_config must be a text model")
+    if abs(draft.config.vocab_size - served.config.vocab_size) > _VOCABULARY_PADDING:
+        raise ValueError(
+            f"the draft model has {draft.config.vocab_size:,} tokens and the served one {served.config.vocab_size:,}; "
+            "use a draft model with the same tokenizer"
+        )
+    return draft
+
+
+def drafting_capacity(draft: Decoder, served: Capacity) -> Capacity:
+    return served.for_drafting(len(draft.page_groups.windows), draft.config.rope.max_positions)
 
 
 class MemoryPlan:
     """All sizes are for one device, in whichever of these stages has the least room."""
 
-    def __init__(self, architecture: Architecture, stages: list[Decoder], config: EngineConfig, device: Device) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        stages: list[Decoder],
+        config: EngineConfig,
+        device: Device,
+        draft: Architecture | None = None,
+    ) -> None:
         self._architecture, self.stages, self._config, self.device = architecture, stages, config, device
         self.model, self._wished = stages[0], _wished_capacity(architecture, stages[0], config, device)
         self.needs = [Needs.of(stage, self._wished, device) for stage in stages]
+        self._draft = draft
+        if drafter := draft and draft.declare(self.model.place):
+            self.needs[0] = self.needs[0].beside(Needs.of(drafter, drafting_capacity(drafter, self._wished), device))
         tightest = min(self.needs, key=lambda needs: needs.pages_within(self.usable_bytes or 0))
         self.weight_bytes, self.working_bytes, self.reserved_bytes, self.page_bytes = tightest
         self._variants: dict[object, MemoryPlan] = {}
@@ -144,9 +188,11 @@ class MemoryPlan:
         key = size or self.model.place.mesh.size, jnp.dtype(dtype or self.model.place.dtype), fp8
         if key not in self._variants:
             architecture = self._architecture.quantized() if fp8 else self._architecture
-            places = [Placement(imagined_mesh(key[0]), key[1])] * self._config.pipeline_parallel_size
+            places = [
+                replace(self.model.place, mesh=imagined_mesh(key[0]), dtype=key[1])
+            ] * self._config.pipeline_parallel_size
             stages = architecture.declare_stages(places, self._config.pipeline_layers)
-            self._variants[key] = MemoryPlan(architecture, stages, self._config, self.device)
+            self._variants[key] = MemoryPlan(architecture, stages, self._config, self.device, self._draft)
         return self._variants[key]
 
     @property
@@ -182,12 +228,12 @@ class MemoryPlan:
         """Only those that would be enough."""
         fuller = replace(self._config, gpu_memory_utilization=_FULLEST)
         # This process's allocator has already taken its share.
-        idle = MemoryPlan(self._architecture, self.stages, fuller, replace(self.device, free_bytes=None))
+        idle = MemoryPlan(self._architecture, self.stages, fuller, replace(self.device, free_bytes=None), self._draft)
         remedy = f"raise gpu_memory_utilization to {_FULLEST}"
         plans = {remedy if self.device.free_bytes is None else f"{remedy} in a fresh process": idle}
         usual = replace(self._config, max_num_seqs=None, max_num_batched_tokens=None)
         plans["lower max_num_seqs and max_num_batched_tokens"] = MemoryPlan(
-            self._architecture, self.stages, usual, self.device
+            self._architecture, self.stages, usual, self.device, self._draft
         )
         if not self._architecture.quantization:
             plans["set quantization to fp8"] = self._with(fp8=True)
@@ -211,7 +257,12 @@ def _wished_capacity(architecture: Architecture, model: Decoder, config: EngineC
         raise ValueError(f"max_model_len is {max_model_len:,}, but the model's context is {longest:,} tokens")
     max_sequences = min(max_sequences, max_step_tokens)
     capacity = Capacity(0, config.block_size, max_model_len, max_sequences, max_step_tokens, model.page_groups.windows)
-    capacity = replace(capacity, stages=config.pipeline_parallel_size)
+    capacity = replace(
+        capacity,
+        stages=config.pipeline_parallel_size,
+        cheap_tokens=8 if device.is_cpu else 128,
+        max_draft_tokens=config.speculation.num_speculative_tokens if config.speculation else 0,
+    )
     if architecture.vision is None:
         return capacity
     # A row of an image crosses several tiles, which a step must be able to hold together.

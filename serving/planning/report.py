@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 
 from meshserve.model.architecture import read_architecture
 from meshserve.model.layers.experts import Experts
-from meshserve.model.layers.weight import Placement
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.execution.hardware import read_bandwidth
 from meshserve.serving.execution.runtime import configure_jax
 from meshserve.serving.planning.devices import CARDS, GIB, Device
 from meshserve.serving.planning.needs import bytes_per_device
-from meshserve.serving.planning.plan import MemoryPlan, choose_dtype
+from meshserve.serving.planning.plan import MemoryPlan, choose_places, read_draft
 from meshserve.serving.planning.present import describe
 from meshserve.sharding.mesh import build_mesh, imagined_mesh
 
@@ -95,10 +94,11 @@ def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
     folder = config.open_folder(config_only=True)
     architecture = read_architecture(folder, config.quantization)
     device, size = CARDS[card] if card else _this_machine(config), config.tensor_parallel_size
-    dtype = choose_dtype(config.dtype, architecture, folder.config, device)
-    places = [Placement(imagined_mesh(size), dtype)] * config.pipeline_parallel_size
+    meshes = [imagined_mesh(size)] * config.pipeline_parallel_size
+    places = choose_places(meshes, config, architecture, folder.config, device)
     stages, replicas = architecture.declare_stages(places, config.pipeline_layers), config.data_parallel_size
-    plan = MemoryPlan(architecture, stages, config, device)
+    draft = read_draft(config, config.open_draft_folder(config_only=True), architecture)
+    plan = MemoryPlan(architecture, stages, config, device, draft)
     capacity = plan.capacity
 
     def concurrency(length: int) -> int:
@@ -123,7 +123,7 @@ def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
         data_parallel_size=replicas,
         nnodes=config.nnodes,
         pipeline_layers=[len(stage.span) for stage in stages],
-        dtype=dtype.name,
+        dtype=places[0].dtype.name,
         quantization="fp8" if architecture.quantizes else getattr(architecture.quantization, "method", None),
         fits=plan.fits,
         shortfall=None if plan.holds_context else plan.shortfall,

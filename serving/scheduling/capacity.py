@@ -1,5 +1,5 @@
 import bisect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,10 @@ class Capacity:
     max_step_tiles: int = 0
     # Of the pipeline, which has a step in flight for each.
     stages: int = 1
+    # Up to about this many tokens, a step's cost is that of reading the weights.
+    cheap_tokens: int = 128
+    # For one sequence in one step. Zero without speculation.
+    max_draft_tokens: int = 0
 
     def pages_for(self, length: int, *, decoding: bool = False) -> int:
         """The most that a sequence holds on its way to this length, or only while it decodes there."""
@@ -35,6 +39,24 @@ class Capacity:
     def first_page_seen(self, group: int, position: int) -> int:
         window = self.windows[group]
         return max(position - window + 1, 0) // self.page_size if window else 0
+
+    @property
+    def verified_tokens(self) -> int:
+        """The most in a step that confirms drafts."""
+        return min(max(self.cheap_tokens, 1 + self.max_draft_tokens), self.max_rows)
+
+    @property
+    def max_rows(self) -> int:
+        """Of a decode step, and of the logits that are computed at once."""
+        with_drafts = min(self.max_sequences * (1 + self.max_draft_tokens), self.cheap_tokens)
+        return min(max(self.max_sequences, with_drafts, 1 + self.max_draft_tokens), self.max_step_tokens)
+
+    def for_drafting(self, groups: int, context: int) -> "Capacity":
+        """Of a draft model with this many groups of layers. It takes steps back, so it keeps what its windows pass."""
+        sequences = max(min(self.max_sequences, self.verified_tokens // 2), 1)
+        own = Capacity(self.num_pages, self.page_size, context, sequences, self.max_step_tokens, (None,) * groups)
+        longest = own.longest_sequence(min(context, self.max_model_len)) if self.num_pages else self.max_model_len
+        return replace(own, max_model_len=longest, cheap_tokens=self.cheap_tokens)
 
     @property
     def cache_tokens(self) -> int:

@@ -35,6 +35,9 @@ class PageTables:
         for group, run in enumerate(sequence.runs):
             for _ in range(run.first, self._capacity.first_page_seen(group, sequence.computed)):
                 self._pool.release(run.drop_first())
+        return self.reserve(sequence, end)
+
+    def reserve(self, sequence: Sequence, end: int) -> bool:
         missing = max(-(-end // self._capacity.page_size) - sequence.runs[0].end, 0)
         if missing * len(sequence.runs) > self._pool.free_count:
             return False

@@ -1,6 +1,7 @@
 """Continuous batching: first come, first served, with the newest request giving way when pages run out."""
 
 from collections import OrderedDict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,7 +21,12 @@ class Chunk(NamedTuple):
     end: int
     samples: bool
     # The positions whose logits give prompt logprobs.
-    scored: range
+    scored: range = range(0)
+    # Guesses that fill its last positions. Each is confirmed if the position before it samples the same token.
+    draft: tuple[int, ...] = ()
+
+    def guesses_up_to(self, position: int) -> int:
+        return position + 1 - (self.end - len(self.draft))
 
 
 @dataclass
@@ -29,6 +35,7 @@ class StepPlan:
     # The chunks whose sequences have just taken a slot.
     admitted: list[Chunk] = field(default_factory=list)
     tokens: int = 0
+    drafted: int = 0
     images: StepImages = field(default_factory=StepImages)
 
     @property
@@ -50,46 +57,54 @@ class Scheduler:
         # Both by request id, oldest first.
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}
-        self._preemptions = self._steps = 0
+        self._preemptions = self._steps = self._drafts = self._drafted = self._confirmed = 0
 
     @property
     def load(self) -> EngineLoad:
-        return EngineLoad(
-            len(self._running), len(self._waiting), self._pages.used_count, self._preemptions, self._steps
-        )
+        counts = self._preemptions, self._steps, self._drafts, self._drafted, self._confirmed
+        return EngineLoad(len(self._running), len(self._waiting), self._pages.used_count, *counts)
 
-    def __contains__(self, request_id: int) -> bool:
-        return request_id in self._running or request_id in self._waiting
+    @property
+    def running(self) -> Collection[Sequence]:
+        return self._running.values()
 
     def __len__(self) -> int:
         return len(self._running) + len(self._waiting)
 
-    def add(self, request: TokenRequest) -> None:
-        self._waiting[request.id] = Sequence(request, request.prompt)
+    def add(self, request: TokenRequest) -> Sequence:
+        # A request for no tokens is given one, which marks the end of its prompt.
+        sequence = Sequence(request, request.prompt, len(request.prompt) + max(request.max_tokens, 1))
+        self._waiting[request.id] = sequence
+        return sequence
 
     def remove(self, request_id: int) -> None:
-        self._waiting.pop(request_id, None)
         if sequence := self._running.pop(request_id, None):
             self._release(sequence)
+        if sequence := sequence or self._waiting.pop(request_id, None):
+            sequence.ended = True
 
-    def plan(self) -> StepPlan:
-        plan, stages = StepPlan(), self._capacity.stages
+    def plan(self, drafts: Mapping[Sequence, list[int]] = {}) -> StepPlan:
+        """A plan that has drafts must be read back before the next is made."""
+        plan, stages, page_size = StepPlan(), self._capacity.stages, self._capacity.page_size
+        budget = self._capacity.max_step_tokens
         share = -(-len(self._running) // stages)
         # Only the newest can be partway through its prompt, so decodes get their token first.
         for sequence in list(self._running.values()):
-            # A request for no tokens is given one, which marks the end of its prompt.
-            wants_more = sequence.generated + sequence.in_flight < max(sequence.request.max_tokens, 1)
-            if stages > 1 and sequence.computed >= sequence.length - 1:
-                # A token must come back from the last stage before it can enter the first, so decodes take turns.
-                wants_more &= not sequence.in_flight and len(plan.chunks) < share
-            if wants_more and self._make_room(plan, sequence):
+            slot, start, length = sequence.slot, sequence.computed, len(sequence.token_ids) + sequence.in_flight
+            if slot is None or length >= sequence.final_length or plan.tokens == budget:
+                continue
+            # A token must come back from the last stage before it can enter the first, so decodes take turns.
+            if stages > 1 and start >= length - 1 and (sequence.in_flight or len(plan.chunks) >= share):
+                continue
+            if start == length - 1 >= len(sequence.request.prompt) and start % page_size:
+                # Nearly every chunk is a decode within a page, which needs no bookkeeping but this.
+                plan.chunks.append(Chunk(sequence, slot, start, length, True))
+                plan.tokens, sequence.computed, sequence.in_flight = plan.tokens + 1, length, sequence.in_flight + 1
+            elif self._make_room(plan, sequence):
                 self._add_chunk(plan, sequence)
-        while (
-            self._waiting
-            and self._free_slots
-            and plan.tokens < self._capacity.max_step_tokens
-            and not plan.ends_partway
-        ):
+        if drafts:
+            plan.chunks = [self._with_draft(plan, chunk, drafts.get(chunk.sequence, [])) for chunk in plan.chunks]
+        while self._waiting and self._free_slots and plan.tokens < budget and not (plan.ends_partway or plan.drafted):
             sequence = next(iter(self._waiting.values()))
             if not self._admit(plan, sequence):
                 break
@@ -100,9 +115,14 @@ class Scheduler:
     def record(self, sequence: Sequence, token_id: int) -> str | None:
         """Takes in a sampled token. Returns why the sequence has finished, if it has."""
         sequence.token_ids.append(token_id)
-        sequence.in_flight -= 1
+        if sequence.in_flight:
+            sequence.in_flight -= 1
+        else:
+            # A further token from the same step: the one before it was a right guess, and so is in the cache.
+            sequence.computed += 1
+            self._confirmed += 1
         stopped = token_id in sequence.request.stop_token_ids
-        if not stopped and sequence.generated < sequence.request.max_tokens:
+        if not stopped and len(sequence.token_ids) < sequence.final_length:
             return None
         self.remove(sequence.request.id)
         return "stop" if stopped else "length"
@@ -122,8 +142,23 @@ class Scheduler:
         plan.tokens += end - start
         return chunk
 
+    def _with_draft(self, plan: StepPlan, chunk: Chunk, draft: list[int]) -> Chunk:
+        """A guess is no reason to preempt anything."""
+        if not (draft and chunk.samples and self._pages.reserve(chunk.sequence, chunk.end + len(draft))):
+            return chunk
+        plan.tokens, plan.drafted = plan.tokens + len(draft), plan.drafted + len(draft)
+        self._drafts, self._drafted = self._drafts + 1, self._drafted + len(draft)
+        return chunk._replace(end=chunk.end + len(draft), draft=tuple(draft))
+
     def _furthest(self, plan: StepPlan, sequence: Sequence) -> int:
-        return min(sequence.length, sequence.computed + self._capacity.max_step_tokens - plan.tokens)
+        total = min(plan.tokens + sequence.length - sequence.computed, self._capacity.max_step_tokens)
+        # Steps are padded to a power of two. Where that would cost more than another step, the last prompt is cut.
+        smaller = 1 << total.bit_length() - 1
+        padding = min(2 * smaller, self._capacity.max_step_tokens) - total
+        is_last = not (self._waiting and self._free_slots)
+        if is_last and smaller > plan.tokens and padding > 4 * self._capacity.cheap_tokens:
+            total = smaller
+        return sequence.computed + total - plan.tokens
 
     def _make_room(self, plan: StepPlan, sequence: Sequence) -> bool:
         """Finds pages for the sequence's next chunk. False if it has been preempted, now or earlier in this plan."""
@@ -132,20 +167,20 @@ class Scheduler:
         return sequence.slot is not None
 
     def _admit(self, plan: StepPlan, sequence: Sequence) -> bool:
-        if sequence.in_flight:
-            # It was just preempted, and cannot be recomputed before its last token is known.
+        if sequence.in_flight or sequence.length >= sequence.final_length:
+            # It was just preempted, and cannot be recomputed before its last token is known, or needs no more.
             return False
         if sequence.request.images and not self._tiles.has_room(plan.images):
             return False
         if not self._pages.open(sequence, others=len(self._running)):
             return False
-        self._pages.extend(sequence, self._furthest(plan, sequence))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             # Copied only now, so that a thousand waiting samples of a long prompt share one list.
             sequence.token_ids = list(sequence.token_ids)
         sequence.slot = self._free_slots.pop()
         self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
+        self._pages.extend(sequence, self._furthest(plan, sequence))
         return True
 
     def _preempt_newest(self) -> None:

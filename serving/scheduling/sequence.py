@@ -30,6 +30,9 @@ class Sequence:
     request: TokenRequest
     # The prompt, and the generated tokens that have been read back.
     token_ids: list[int]
+    # No token is planned that would make it longer than this.
+    final_length: int
+    ended: bool = False
     # Tokens that are being sampled on the device.
     in_flight: int = 0
     # Tokens whose keys and values are in the cache.
@@ -46,6 +49,11 @@ class Sequence:
     # Prompt positions whose logprobs have been planned, and those that have been read back.
     scored: int = 0
     prompt_scores: list[TokenScores] = field(default_factory=list)
+    # How badly its latest drafts did, and its length after the last.
+    misses: int = 0
+    drafted_at: int = 0
+    # A character for each token, so that n-grams are found by a string search.
+    spelling: str = ""
 
     @property
     def length(self) -> int:

@@ -1,11 +1,14 @@
 import json
 
+import numpy as np
 import pytest
 
 from meshserve import SamplingParams
 from meshserve.model.architecture import read_architecture
 from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.layers.weight import Placement
 from meshserve.serving.bench.work import Load, least_work
+from meshserve.sharding.mesh import imagined_mesh
 from tests.servers import FEW_BUCKETS, run_meshserve
 from tests.tiny_models import CONFIGS, random_tensors
 
@@ -55,7 +58,10 @@ def test_bench_reports_both_loads(tiny_model):
 
 
 def test_the_work_of_one_token_is_one_pass_over_the_matrices(tiny_model):
-    config = read_architecture(ModelFolder(str(tiny_model("llama3")))).config
-    parameters = sum(tensor.size for tensor in random_tensors(CONFIGS["llama3"]).values() if tensor.ndim == 2)
+    architecture = read_architecture(ModelFolder(str(tiny_model("llama3"))))
+    model = architecture.declare(Placement(imagined_mesh(1), np.dtype("float32")))
+    tensors = random_tensors(CONFIGS["llama3"])
+    parameters = sum(tensor.size for tensor in tensors.values() if tensor.ndim == 2)
+    norms = sum(tensor.size for name, tensor in tensors.items() if "layernorm" in name)
     attention_to_itself = 2 * 2 * 72
-    assert least_work(config, 4, Load(1, 1, 1), steps=1) == (4 * parameters, 2 * (parameters + attention_to_itself))
+    assert least_work(model, Load(1, 1, 1), 1) == (4 * (parameters + norms), 2 * (parameters + attention_to_itself))

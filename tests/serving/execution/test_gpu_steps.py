@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from meshserve.serving.execution.programs import compile_for
+from meshserve.serving.execution.lowering import compile_for
 from meshserve.serving.planning.needs import bytes_per_device
 from tests.gpu_models import planned
 from tests.gpu_targets import TARGETS, needs_cuda_compiler, run_in_subprocess

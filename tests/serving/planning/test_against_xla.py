@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from meshserve.serving.execution.programs import compile_for
+from meshserve.serving.execution.lowering import compile_for
 from meshserve.serving.planning.devices import GIB
 from meshserve.serving.planning.needs import bytes_per_device
 from tests.gpu_models import planned

@@ -70,10 +70,10 @@ class Simulation:
             self.in_flight.append(self._run(plan))
         is_due = len(self.in_flight) >= (max(self.capacity.stages, 2) if plan.chunks else 1)
         for sequence, token in self.in_flight.popleft() if is_due else ():
-            if (number := sequence.request.id) in self.scheduler:
-                self.outputs.setdefault(number, []).append(token)
+            if not sequence.ended:
+                self.outputs.setdefault(sequence.request.id, []).append(token)
                 if self.scheduler.record(sequence, token):
-                    self.finished.add(number)
+                    self.finished.add(sequence.request.id)
         held = {page for sequence in self.scheduler._running.values() for run in sequence.runs for page in run.pages}
         assert len(held) == self.scheduler.load.pages_in_use
         return plan
@@ -90,7 +90,7 @@ class Simulation:
         fed = (self.features[rows[index]] if index in rows else None for index in range(plan.tokens))
 
         contexts, written = [], []
-        for sequence, slot, start, end, _, scored in plan.chunks:
+        for sequence, slot, start, end, _, scored, _ in plan.chunks:
             assert all(start <= position < end for position in scored)
             self.scored.setdefault(sequence.request.id, []).extend(scored)
             context = seen_by_the_model(sequence.request, sequence.token_ids)[:end]

@@ -1,0 +1,49 @@
+"""`speculative_config`, as vLLM spells it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from meshserve.serving import checks
+
+_MOST_TOKENS = 32
+# vLLM's keys that have nothing to act on here.
+_IGNORED = "draft_tensor_parallel_size", "enforce_eager", "disable_padded_drafter_batch", "disable_logprobs"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculativeConfig:
+    num_speculative_tokens: int
+    # The draft model. None looks n-grams up in the sequence itself.
+    model: str | None = None
+    revision: str | None = None
+    quantization: str | None = None
+    prompt_lookup_min: int = 3
+    prompt_lookup_max: int = 5
+    # Nothing is drafted for longer sequences, or for more of them.
+    max_model_len: int | None = None
+    disable_by_batch_size: int | None = None
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> "SpeculativeConfig":
+        settings = {key: value for key, value in given.items() if value is not None and key not in _IGNORED}
+        for key in settings:
+            checks.one_of("a key of speculative_config", key, ["method", *(field.name for field in fields(cls))])
+        if settings.get("model") in ("ngram", "[ngram]"):
+            settings = {"method": "ngram"} | {key: value for key, value in settings.items() if key != "model"}
+        method = settings.pop("method", "draft_model")
+        checks.one_of("the method in speculative_config", method, ("ngram", "draft_model"))
+        if isinstance(model := settings.get("model"), str | os.PathLike) != (method == "draft_model"):
+            raise ValueError('speculative_config needs either "method": "ngram", or a draft as its "model"')
+        if model is not None:
+            settings["model"] = os.fspath(model)
+        if "num_speculative_tokens" not in settings:
+            raise ValueError("speculative_config needs num_speculative_tokens")
+        for key in settings.keys() - {"model", "revision", "quantization"}:
+            most = _MOST_TOKENS if key == "num_speculative_tokens" else 2**31
+            settings[key] = checks.integer(f"{key} in speculative_config", settings[key], 1, most)
+        shortest = settings.setdefault("prompt_lookup_min", min(3, settings.get("prompt_lookup_max", 3)))
+        longest = settings.setdefault("prompt_lookup_max", max(5, shortest))
+        checks.integer("prompt_lookup_max in speculative_config", longest, shortest)
+        return cls(**settings)

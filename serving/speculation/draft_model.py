@@ -1,0 +1,61 @@
+"""Drafts by a smaller model, which has a scheduler and a cache of its own."""
+
+import dataclasses
+import itertools
+
+from meshserve.serving.execution.runner import Runner
+from meshserve.serving.sampling_params import SamplingParams
+from meshserve.serving.scheduling.scheduler import Scheduler
+from meshserve.serving.scheduling.sequence import Sequence
+
+# After each miss a sequence goes without drafts for four times as many tokens, up to this many.
+_LONGEST_REST = 256
+
+
+class ModelDrafter:
+    def __init__(self, runner: Runner, vocab_size: int, *, prefix_caching: bool) -> None:
+        self._runner, self._vocab_size = runner, vocab_size
+        self._scheduler = Scheduler(runner.capacity, prefix_caching=prefix_caching)
+        # From the served sequences to their copies here, which fall behind while nothing is drafted for them.
+        self._copies: dict[Sequence, Sequence] = {}
+
+    def is_hopeful(self, sequence: Sequence) -> bool:
+        rest = min(4**sequence.misses, _LONGEST_REST) if sequence.misses > 1 else 0
+        return sequence.drafted_at + rest <= len(sequence.token_ids) < self._runner.capacity.max_model_len
+
+    def draft(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        # Those that have ended or been preempted, there or here.
+        for gone in [each for each, copy in self._copies.items() if None in (each.slot, copy.slot)]:
+            self._scheduler.remove(self._copies.pop(gone).request.id)
+        drafts: dict[Sequence, list[int]] = {self._catch_up(sequence, n): [] for sequence, n in counts.items()}
+        # Each step takes its token from the one before on the device, so the host waits only once.
+        steps = []
+        while (plan := self._scheduler.plan()).chunks:
+            self._runner.forward(plan)
+            steps.append(self._runner.read_out(plan, {}))
+        for step in steps:
+            for copy, token_id, _ in step.read()[1]:
+                drafts[copy].append(token_id)
+        by_sequence = {sequence: self._known(drafts[self._copies[sequence]]) for sequence in counts}
+        for copy in drafts:
+            copy.in_flight, copy.final_length, copy.computed = 0, 0, min(copy.computed, len(copy.token_ids))
+        return by_sequence
+
+    def _catch_up(self, sequence: Sequence, count: int) -> Sequence:
+        if sequence not in self._copies:
+            # With the same seed and settings, the two models draw the same token wherever they nearly agree.
+            request, wished = sequence.request, sequence.request.params
+            params = SamplingParams(
+                temperature=wished.temperature, top_p=wished.top_p, top_k=wished.top_k, min_p=wished.min_p
+            )
+            plain = dataclasses.replace(request, prompt=[*sequence.token_ids], params=params, images=())
+            self._copies[sequence] = self._scheduler.add(plain)
+        copy = self._copies[sequence]
+        copy.token_ids += sequence.token_ids[len(copy.token_ids) :]
+        copy.computed = min(copy.computed, len(copy.token_ids) - 1)
+        copy.final_length = min(len(copy.token_ids) + count, self._runner.capacity.max_model_len)
+        return copy
+
+    def _known(self, token_ids: list[int]) -> list[int]:
+        """The draft model's vocabulary may be padded further than the served one's."""
+        return [*itertools.takewhile(self._vocab_size.__gt__, token_ids)]
