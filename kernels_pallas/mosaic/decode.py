@@ -39,13 +39,13 @@ def decode(
     shapes = (slot_count * spec.heads, spec.head_dim), (slot_count * spec.padded_heads,)
     [partials] = spec.kernel(
         paged_decode,
-        out_type=[Partials(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))],
+        out_type=[Partials._make(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)],
         scratch_types=(plgpu.SMEM((spec.tiling.keys, spec.decode_queries), spec.dtype), *Reader.scratch(spec)),
         grid=(workers, spec.kv_heads, tiles_per_group),
         grid_names=("worker", "kv_head", "tile"),
         reduction_bytes=REDUCTION_BYTES,
     )(queries.reshape(-1, spec.head_dim), cache, stream, shares)
-    return merge(spec, partials, slots.first, slots.count).reshape(queries.shape)
+    return merge(spec, partials, slots.firsts, slots.counts).reshape(queries.shape)
 
 
 def _work(

@@ -59,8 +59,8 @@ class Shares(NamedTuple):
 class Slots(NamedTuple):
     """Where each row's partial results are."""
 
-    first: Int[Array, " rows"]
-    count: Int[Array, " rows"]
+    firsts: Int[Array, " rows"]
+    counts: Int[Array, " rows"]
 
 
 def share_out(spec: KernelSpec, rows: PagedRows, workers: int) -> tuple[Stream, Shares, Slots]:

@@ -52,12 +52,13 @@ def widen_block(spec: KernelSpec, source: Ref, target: Ref, keys_at_once: int) -
 def _widen(spec: KernelSpec, codes: Float[Array, "keys head_dim"], layout: Layout) -> Float[Array, "keys head_dim"]:
     if spec.interpret:
         return codes.astype(spec.dtype)
-    recipe = Recipe.to(spec.dtype)
+    dtype, recipe = jnp.dtype(spec.dtype), Recipe.to(spec.dtype)
 
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(codes.shape, spec.dtype, layout))
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(codes.shape, dtype, layout))
     def move_bits(_: Any, codes: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        assert isinstance(codes.layout, mgpu.TiledLayout)
         i32 = ir.IntegerType.get_signless(32)
-        pair_type = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(jnp.dtype(spec.dtype)))
+        pair_type = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
         words_type = ir.VectorType.get((codes.layout.vector_length // 4,), i32)
 
         def pair(word: ir.Value, selector: int) -> ir.Value:
