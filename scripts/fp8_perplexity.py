@@ -1,4 +1,4 @@
-"""A model's perplexity on a text file, with its own weights and with `quantization="fp8"`.
+"""A model's perplexity on a text file, as it is stored, with FP8 weights, and with an FP8 cache.
 
 python scripts/fp8_perplexity.py MODEL TEXT_FILE
 """
@@ -12,8 +12,8 @@ from meshserve import LLM, SamplingParams
 WINDOW = 512
 
 
-def perplexity(model: str, text: str, quantization: str | None) -> tuple[float, int]:
-    with LLM(model, quantization=quantization) as llm:
+def perplexity(model: str, text: str, **arguments: str) -> tuple[float, int]:
+    with LLM(model, **arguments) as llm:
         token_ids = llm.get_tokenizer().encode(text, add_special_tokens=False, verbose=False)
         prompts = [{"prompt_token_ids": token_ids[i : i + WINDOW]} for i in range(0, len(token_ids), WINDOW)]
         results = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
@@ -32,8 +32,11 @@ def main() -> None:
     parser.add_argument("text_file", type=Path)
     arguments = parser.parse_args()
     text = arguments.text_file.read_text(encoding="utf-8-sig")
-    (plain, tokens), (fp8, _) = (perplexity(arguments.model, text, quantization) for quantization in (None, "fp8"))
-    print(f"{tokens:,} tokens in windows of {WINDOW}: {plain:.3f} as stored, {fp8:.3f} in FP8 ({fp8 / plain - 1:+.2%})")
+    plain, tokens = perplexity(arguments.model, text)
+    print(f"{tokens:,} tokens in windows of {WINDOW}: {plain:.3f} as stored")
+    for setting in ("quantization", "kv_cache_dtype"):
+        fp8, _ = perplexity(arguments.model, text, **{setting: "fp8"})
+        print(f"{setting}=fp8: {fp8:.3f} ({fp8 / plain - 1:+.2%})")
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ def _kernels(config: EngineConfig, folder: ModelFolder | None, on: jax.Device, d
         places = choose_places(
             [imagined_mesh(config.tensor_parallel_size)], config, architecture, folder.config, device
         )
-        attention = choose_kernels(architecture.declare_stages(places), config, on)
+        attention, dtype = choose_kernels(architecture.declare_stages(places), config, on), places[0].dtype
     else:
         dtype = jax.numpy.dtype("float32" if device.is_cpu else "float16")
         rules = [ScoreRule(scale=_USUAL_HEADS["head_dim"] ** -0.5)]

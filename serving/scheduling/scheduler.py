@@ -96,7 +96,7 @@ class Scheduler:
             # A token must come back from the last stage before it can enter the first, so decodes take turns.
             if stages > 1 and start >= length - 1 and (sequence.in_flight or len(plan.chunks) >= share):
                 continue
-            if start == length - 1 >= len(sequence.request.prompt) and start % page_size:
+            if start == length - 1 > len(sequence.request.prompt) and start % page_size:
                 # Nearly every chunk is a decode within a page, which needs no bookkeeping but this.
                 plan.chunks.append(Chunk(sequence, slot, start, length, True))
                 plan.tokens, sequence.computed, sequence.in_flight = plan.tokens + 1, length, sequence.in_flight + 1

@@ -10,6 +10,8 @@ from meshserve.serving.scheduling.sequence import Sequence
 
 # After each miss a sequence goes without drafts for four times as many tokens, up to this many.
 _LONGEST_REST = 256
+# Those that do not depend on what has been generated, which a wrong guess would falsify.
+_SHARED_SETTINGS = "temperature", "top_p", "top_k", "min_p", "logit_bias"
 
 
 class ModelDrafter:
@@ -44,10 +46,8 @@ class ModelDrafter:
     def _catch_up(self, sequence: Sequence, count: int) -> Sequence:
         if sequence not in self._copies:
             # With the same seed and settings, the two models draw the same token wherever they nearly agree.
-            request, wished = sequence.request, sequence.request.params
-            params = SamplingParams(
-                temperature=wished.temperature, top_p=wished.top_p, top_k=wished.top_k, min_p=wished.min_p
-            )
+            request = sequence.request
+            params = SamplingParams(**{name: getattr(request.params, name) for name in _SHARED_SETTINGS})
             plain = dataclasses.replace(request, prompt=[*sequence.token_ids], params=params, images=())
             self._copies[sequence] = self._scheduler.add(plain)
         copy = self._copies[sequence]

@@ -62,7 +62,7 @@ def test_a_config_file_gives_defaults(tmp_path):
     ("flags", "message"),
     [
         ("--enable-lora", "--enable-lora is not supported"),
-        ("--kv-cache-dtype fp8", "--kv-cache-dtype 'fp8' is not supported"),
+        ("--cpu-offload-gb 4", "--cpu-offload-gb .* is not supported"),
         ("-q awq", "quantization must be one of"),
         ("--api-key ''", "the API key is empty"),
         ("--ssl-keyfile key.pem", "TLS needs --ssl-certfile"),

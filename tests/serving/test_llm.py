@@ -312,3 +312,16 @@ def test_every_way_to_name_a_dtype(dtype):
 def test_a_bad_engine_argument_is_named(arguments):
     with pytest.raises(ValueError, match=f"{next(iter(arguments))} must be"):
         LLM("any", **arguments)
+
+
+def test_a_profile_names_the_hosts_work_and_the_models_parts(llm, tmp_path):
+    llm.generate("Hello", SamplingParams(max_tokens=2))
+    with llm.profile(tmp_path):
+        llm.generate("Hello", SamplingParams(max_tokens=2))
+    (trace,) = tmp_path.rglob("*.xplane.pb")
+    for name in (b"schedule", b"dispatch", b"wait for tokens", b"layer_1", b"attention", b"mlp", b"head"):
+        assert name in trace.read_bytes()
+
+    with pytest.raises(ValueError, match="the profile cannot be recorded"), llm.profile(trace / "below a file"):
+        pass
+    assert llm.generate("Hello")[0].finished

@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from meshserve import LLM, SamplingParams
+from meshserve.kernels_pallas.cpu import WIDENS_IN_PLACE
 from tests.references.compare import (
     SMOLLM2,
     assert_matches,
@@ -66,6 +67,37 @@ def test_sixteen_bit_types_stay_close(open_llm, dtype, tolerance):
     with open_llm("wide_heads", dtype=dtype, max_num_seqs=1) as llm:
         errors = map(largest_logprob_error, run_cases(llm, cases, prompt_logprobs=0), cases)
         assert 1e-4 < max(errors) < tolerance
+
+
+def test_an_fp8_cache_holds_twice_the_tokens_and_stays_close(open_llm):
+    cases, size = reference_cases("wide_heads")[:4], {"dtype": "float16", "kv_cache_memory_bytes": 1 << 17}
+    with open_llm("wide_heads", **size) as plain, open_llm("wide_heads", kv_cache_dtype="fp8", **size) as llm:
+        assert llm._builder.info.num_pages == 2 * plain._builder.info.num_pages
+        assert 0.03 < max(map(largest_logprob_error, run_cases(llm, cases, prompt_logprobs=0), cases)) < 0.6
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "sizes"),
+    [
+        ("qwen2", 2, {}),
+        pytest.param("gemma2", 1, {"pipeline_parallel_size": 2, "tensor_parallel_size": 2}, marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", 1, {}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_deep_model_in_segments(open_llm, monkeypatch, name, layers, sizes):
+    monkeypatch.setattr("meshserve.serving.execution.segments.SEGMENT_LAYERS", layers)
+    with open_llm(name, max_num_seqs=2, **sizes) as llm:
+        assert_matches(run_cases(llm, reference_cases(name)), reference_cases(name))
+
+
+@pytest.mark.skipif(not WIDENS_IN_PLACE, reason="needs JAX 0.12 on x86")
+def test_a_cpu_holds_bfloat16_weights_as_they_are_stored_unless_float32_is_asked_for(open_llm, llm):
+    with open_llm(dtype="float32") as wide:
+        assert_matches(run_cases(wide, CASES[:1]), CASES[:1])
+        (narrow_bytes,), (wide_bytes,) = (
+            bytes_on_each_device(each._engine.runner.executor.stages[0].weights) for each in (llm, wide)
+        )
+    assert narrow_bytes == pytest.approx(wide_bytes / 2, rel=0.01)
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the kernels need JAX 0.11")

@@ -56,19 +56,20 @@ def make_request(number, prompt, max_tokens, *, stops=False, scored=False):
 class Simulation:
     """Plans each step before reading the one before, as the engine does."""
 
-    def __init__(self, capacity, prefix_caching=True):
+    def __init__(self, capacity, prefix_caching=True, guessing=False):
+        self.guessing = guessing and capacity.stages == 1
         self.capacity, self.scheduler = capacity, Scheduler(capacity, prefix_caching=prefix_caching)
         self.cache, self.last_tokens, self.in_flight = {}, {}, collections.deque()
         self.features, self.tiles_encoded = {capacity.tile_slots * TILE_FEATURES: SEPARATOR}, 0
         self.outputs, self.scored, self.finished = {}, {}, set()
 
     def step(self):
-        plan = self.scheduler.plan()
+        plan = self.scheduler.plan(self._drafts())
         assert plan.tokens == sum(chunk.end - chunk.start for chunk in plan.chunks) <= self.capacity.max_step_tokens
         assert len({chunk.slot for chunk in plan.chunks}) == len(plan.chunks) <= self.capacity.max_sequences
         if plan.chunks:
             self.in_flight.append(self._run(plan))
-        is_due = len(self.in_flight) >= (max(self.capacity.stages, 2) if plan.chunks else 1)
+        is_due = len(self.in_flight) >= (max(self.capacity.stages, 2) if plan.chunks and not self.guessing else 1)
         for sequence, token in self.in_flight.popleft() if is_due else ():
             if not sequence.ended:
                 self.outputs.setdefault(sequence.request.id, []).append(token)
@@ -77,6 +78,19 @@ class Simulation:
         held = {page for sequence in self.scheduler._running.values() for run in sequence.runs for page in run.pages}
         assert len(held) == self.scheduler.load.pages_in_use
         return plan
+
+    def _drafts(self):
+        """Each goes wrong at a place of its own, or not at all."""
+        running, drafts = self.scheduler.running, {}
+        if self.guessing and all(
+            sequence.generated and sequence.computed == sequence.length - 1 for sequence in running
+        ):
+            for sequence in running:
+                tokens, room = seen_by_the_model(sequence.request, sequence.token_ids), sequence.final_length
+                for _ in range(min(self.capacity.max_step_tokens // len(running), room - sequence.length) - 1):
+                    tokens.append(next_token(tokens) + (len(tokens) % 4 == sequence.request.id % 5))
+                drafts[sequence] = tokens[sequence.length :]
+        return drafts
 
     def _run(self, plan):
         def entry(run, position):
@@ -90,10 +104,10 @@ class Simulation:
         fed = (self.features[rows[index]] if index in rows else None for index in range(plan.tokens))
 
         contexts, written = [], []
-        for sequence, slot, start, end, _, scored, _ in plan.chunks:
+        for sequence, slot, start, end, _, scored, draft in plan.chunks:
             assert all(start <= position < end for position in scored)
             self.scored.setdefault(sequence.request.id, []).extend(scored)
-            context = seen_by_the_model(sequence.request, sequence.token_ids)[:end]
+            context = seen_by_the_model(sequence.request, [*sequence.token_ids, *draft])[:end]
             if len(context) < end:
                 assert self.capacity.stages == 1
                 assert (start, end) == (len(context), len(context) + 1)
@@ -111,9 +125,11 @@ class Simulation:
             for group, (run, window) in enumerate(zip(chunk.sequence.runs, self.capacity.windows, strict=True)):
                 for position in range(max(chunk.start - window + 1, 0) if window else 0, chunk.end):
                     assert self.cache[entry(run, position)] == (group, context[: position + 1])
-            if chunk.samples:
-                self.last_tokens[chunk.slot] = next_token(context)
+            for end in range(chunk.end - len(chunk.draft), chunk.end + 1) if chunk.samples else ():
+                self.last_tokens[chunk.slot] = next_token(context[:end])
                 sampled.append((chunk.sequence, self.last_tokens[chunk.slot]))
+                if context[end : end + 1] != [self.last_tokens[chunk.slot]]:
+                    break
         return sampled
 
     def drain(self):
@@ -149,9 +165,9 @@ def capacities(draw):
 
 
 @settings(max_examples=600, derandomize=True, deadline=None, database=None)
-@given(st.lists(arrivals, max_size=14), capacities(), st.booleans())
-def test_every_request_ends_as_it_would_alone_and_no_page_leaks(arriving, capacity, prefix_caching):
-    simulation = Simulation(capacity, prefix_caching)
+@given(st.lists(arrivals, max_size=14), capacities(), st.booleans(), st.sampled_from([False, False, True]))
+def test_every_request_ends_as_it_would_alone_and_no_page_leaks(arriving, capacity, prefix_caching, guessing):
+    simulation = Simulation(capacity, prefix_caching, guessing)
     requests, aborted = [], set()
     for number, (prompt, max_tokens, options, steps, abort) in enumerate(arriving):
         while (room := capacity.max_model_len - len(make_request(number, prompt, 1).prompt)) < 1:
@@ -183,6 +199,12 @@ def test_decodes_ride_along_with_a_long_prompt():
     simulation.scheduler.add(make_request(1, [3] * 20, 1))
     sizes = [[chunk.end - chunk.start for chunk in simulation.step().chunks] for _ in range(4)]
     assert sizes == [[1, 7], [1, 7], [1, 6], [1]]
+
+
+def test_a_prompt_is_cut_where_padding_would_cost_more_than_a_step():
+    simulation = Simulation(Capacity(256, PAGE, 512, 4, 512, cheap_tokens=8))
+    simulation.scheduler.add(make_request(0, [1] * (256 + 100), 1))
+    assert [simulation.step().tokens for _ in range(2)] == [256, 100]
 
 
 def test_samples_of_one_prompt_share_its_pages_from_the_first_step():

@@ -1,0 +1,125 @@
+"""Speculation changes how many steps an output takes, and nothing else."""
+
+import collections
+import itertools
+import json
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from meshserve import SamplingParams, StructuredOutputsParams
+from tests.references.compare import assert_matches, reference_cases, run_cases
+
+# A random model copies nothing, but a single token of it often recurs.
+NGRAMS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+FEW_TOKENS = {"logit_bias": {70: 30, 71: 30, 72: 30}}
+SETTINGS = [
+    {"temperature": 0, "logprobs": 2},
+    {"temperature": 0, **FEW_TOKENS},
+    {"top_k": 3, "temperature": 0.5},
+    {"frequency_penalty": 0.3, "repetition_penalty": 1.02, **FEW_TOKENS},
+    {"stop_token_ids": [72], "min_tokens": 14, **FEW_TOKENS},
+    {"allowed_token_ids": [70, 71], "stop": ["ccdd", "ddcc"], "include_stop_str_in_output": True},
+    {"allowed_token_ids": [70, 71], "bad_words": ["ccc"]},
+    {"structured_outputs": StructuredOutputsParams(regex="(abc[01]){6}!")},
+]
+
+
+@pytest.fixture(scope="module", params=["n-grams", "itself as the draft"])
+def speculating(request, open_llm, tiny_model):
+    own = {"model": tiny_model("llama3"), "num_speculative_tokens": 3}
+    with open_llm(speculative_config=NGRAMS if request.param == "n-grams" else own) as llm:
+        yield llm
+
+
+def outcomes(llm, prompts, params):
+    results = llm.generate(prompts, params, use_tqdm=False)
+    return [(o.token_ids, o.text, o.finish_reason, o.stop_reason) for result in results for o in result.outputs]
+
+
+def test_greedy_output_is_that_of_transformers(speculating):
+    cases = reference_cases("llama3")
+    assert_matches(run_cases(speculating, cases, prompt_logprobs=0), cases)
+    for case in cases:
+        assert_matches(run_cases(speculating, [case]), [case])
+    assert speculating._frontend.load.drafts
+
+
+def test_every_setting_gives_what_it_gives_without_drafts(speculating, llm):
+    params = [SamplingParams(max_tokens=40, seed=seed, **settings) for seed, settings in enumerate(SETTINGS)]
+    expected = outcomes(llm, ["Hello"] * len(params), params)
+    before = speculating._frontend.load
+    assert [outcomes(speculating, "Hello", each)[0] for each in params] == expected
+    alone = speculating._frontend.load
+    assert alone.confirmed_tokens - before.confirmed_tokens > 20
+    assert alone.steps - before.steps < sum(len(token_ids) for token_ids, *_ in expected)
+    assert outcomes(speculating, ["Hello"] * len(params), params) == expected
+
+
+def test_sampled_output_keeps_its_distribution(speculating, llm):
+    """Against the model's own probabilities, for every way that four tokens of two kinds can fall."""
+    prompt, kinds, temperature = [70, 71, 71, 70, 70, 71], (70, 71), 3
+    endings = list(itertools.product(kinds, repeat=4))
+    scored = llm.generate(
+        [{"prompt_token_ids": [*prompt, *ending]} for ending in endings],
+        SamplingParams(max_tokens=0, prompt_logprobs=0),
+    )
+    logprobs = {
+        ending[:length]: result.prompt_logprobs[len(prompt) + length - 1][ending[length - 1]].logprob
+        for ending, result in zip(endings, scored, strict=True)
+        for length in range(1, 5)
+    }
+
+    def chance(start):
+        weights = [np.exp(logprobs[*start[:-1], kind] / temperature) for kind in kinds]
+        return weights[kinds.index(start[-1])] / sum(weights) * (chance(start[:-1]) if start[1:] else 1)
+
+    params = SamplingParams(n=2, max_tokens=4, temperature=temperature, logit_bias=dict.fromkeys(kinds, 100))
+    before = speculating._frontend.load
+    drawn = [ids for _ in range(300) for ids, *_ in outcomes(speculating, {"prompt_token_ids": prompt}, params)]
+    after = speculating._frontend.load
+    assert after.confirmed_tokens - before.confirmed_tokens > 100
+    counts = collections.Counter(map(tuple, drawn))
+    assert stats.chisquare([counts[e] for e in endings], [len(drawn) * chance(e) for e in endings]).pvalue > 0.001
+
+
+def test_it_backs_off_from_a_bad_draft_model_and_a_full_batch(open_llm, tiny_model, llm):
+    params = SamplingParams(temperature=0, max_tokens=200, ignore_eos=True)
+    stranger = {"model": tiny_model("mistral"), "num_speculative_tokens": 2, "disable_by_batch_size": 2}
+    with open_llm(speculative_config=stranger) as speculating:
+        assert outcomes(speculating, ["a"] * 3, params) == outcomes(llm, ["a"] * 3, params)
+        assert speculating._frontend.load.drafts == 0
+        assert outcomes(speculating, "a", params) == outcomes(llm, "a", params)
+        assert 0 < speculating._frontend.load.drafts < 8
+
+
+@pytest.mark.slow
+def test_on_a_mesh_with_sliding_windows_and_too_few_pages(open_llm, tiny_model):
+    cases, own = reference_cases("mistral"), {"model": tiny_model("mistral"), "num_speculative_tokens": 9}
+    with open_llm("mistral", speculative_config=own, num_gpu_blocks_override=5, tensor_parallel_size=2) as llm:
+        assert_matches(run_cases(llm, cases), cases)
+        assert llm._frontend.load.confirmed_tokens
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"method": "eagle", "num_speculative_tokens": 2}, "the method in speculative_config must be one of"),
+        ({"method": "ngram"}, "needs num_speculative_tokens"),
+        ({"num_speculative_tokens": 2}, 'needs either "method": "ngram", or a draft'),
+        (NGRAMS | {"num_speculative_tokens": 0}, "num_speculative_tokens in speculative_config must be"),
+        (NGRAMS | {"prompt_lookup_min": 4, "prompt_lookup_max": 2}, "prompt_lookup_max in speculative_config"),
+        (NGRAMS | {"lookup": 2}, "a key of speculative_config must be one of"),
+    ],
+)
+def test_a_bad_config_is_named(open_llm, config, message):
+    with pytest.raises(ValueError, match=message):
+        open_llm(speculative_config=config)
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(open_llm, folder):
+    stored = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(stored | {"vocab_size": 5000}))
+    with pytest.raises(ValueError, match="the draft model has 5,000 tokens and the served one 301"):
+        open_llm(speculative_config={"model": folder, "num_speculative_tokens": 2})
