@@ -1,5 +1,6 @@
 """What every paged attention implementation is given, and what it must return."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -35,6 +36,10 @@ class ScoreRule:
     soft_cap: float | None = None
 
 
+# Rope and both cache writes, as one kernel. `MosaicAttention.store` has the arguments.
+Store = Callable[..., tuple[Array, KVPages]]
+
+
 class PagedAttention(Protocol):
     """Attention on one device. Query head h reads KV head h // (heads // kv_heads).
 
@@ -47,6 +52,10 @@ class PagedAttention(Protocol):
     @property
     def interpreted(self) -> bool:
         """Whether it runs in Pallas's interpreter."""
+
+    @property
+    def fused_store(self) -> Store | None:
+        """None where XLA rotates and writes."""
 
     def decode(
         self, queries: Float[Array, "rows heads head_dim"], cache: KVPages, rows: PagedRows, rule: ScoreRule

@@ -41,7 +41,7 @@ class _Partial(NamedTuple):
 
 @dataclass(frozen=True)
 class XlaAttention:
-    name, interpreted = "XLA", False
+    name, interpreted, fused_store = "XLA", False, None
 
     def decode(
         self, queries: Float[Array, "rows heads head_dim"], cache: KVPages, rows: PagedRows, rule: ScoreRule

@@ -29,7 +29,7 @@ class Planned(NamedTuple):
         return Steps(self.memory.model, self.attention, capacity, max_logprobs=20)
 
 
-def planned(model_name, target_name, devices, layers):
+def planned(model_name, target_name, devices, layers, fp8_cache=False):
     """With only its first `layers`, and every kernel that the card would use."""
     from meshserve.kernels_pallas.fp8.choice import fp8_product_for
     from meshserve.kernels_pallas.grouped.choice import grouped_product_for
@@ -41,7 +41,8 @@ def planned(model_name, target_name, devices, layers):
     if vision and layers:
         vision = replace(vision, tower=replace(vision.tower, layers=layers))
     architecture = replace(architecture, config=replace(text, score_rules=text.score_rules[:layers]), vision=vision)
-    model = architecture.declare(Placement(build_mesh(devices, target.devices(devices)), jnp.dtype("bfloat16")))
+    place = Placement(build_mesh(devices, target.devices(devices)), jnp.dtype("bfloat16"), fp8_cache=fp8_cache)
+    model = architecture.declare(place)
     for _, module in nnx.iter_modules(model):
         if isinstance(module, Fp8Linear):
             module.product = fp8_product_for(target.card)

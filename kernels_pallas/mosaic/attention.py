@@ -5,15 +5,16 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.fp8.product import FP8
 from meshserve.kernels_pallas.mosaic.card import Card
 from meshserve.kernels_pallas.mosaic.decode import decode
 from meshserve.kernels_pallas.mosaic.prefill import prefill
 from meshserve.kernels_pallas.mosaic.spec import KernelSpec
+from meshserve.kernels_pallas.mosaic.store import rotate_and_store
 from meshserve.kernels_pallas.mosaic.tiling import Job, Step, Tiling, choose_tiling
-from meshserve.kernels_pallas.paged import KVPages, PagedRows, ScoreRule
+from meshserve.kernels_pallas.paged import KVPages, PagedRows, ScoreRule, Store
 
 HEAD_DIMS = 64, 96, 128, 256
 PAGE_SIZES = 16, 32, 64
@@ -27,6 +28,8 @@ class MosaicAttention:
     # These replace the block sizes chosen for the card.
     decode_tiling: Tiling | None = None
     prefill_tiling: Tiling | None = None
+    # Off if `store` has failed its trial.
+    stores: bool = True
 
     def __post_init__(self) -> None:
         if self.decode_tiling and self.decode_tiling.warpgroups > 1:
@@ -45,6 +48,10 @@ class MosaicAttention:
     @property
     def interpreted(self) -> bool:
         return self.interpret is not None
+
+    @property
+    def fused_store(self) -> Store | None:
+        return self.store if self.stores else None
 
     def unsupported(
         self, head_dim: int, dtype: DTypeLike, page_size: int, cache_dtype: DTypeLike | None = None
@@ -78,6 +85,19 @@ class MosaicAttention:
         self, queries: Float[Array, "tokens heads head_dim"], cache: KVPages, rows: PagedRows, rule: ScoreRule
     ) -> Float[Array, "tokens heads head_dim"]:
         return prefill(self._spec("prefill", queries, cache, rule), queries, cache, rows)
+
+    def store(
+        self,
+        projected: Float[Array, "tokens heads+2*kv_heads head_dim"],
+        rotation: tuple[Array, Array],
+        cache: KVPages,
+        pages: Int[Array, " tokens"],
+        positions: Int[Array, " tokens"],
+    ) -> tuple[Float[Array, "tokens heads head_dim"], KVPages]:
+        """The rotated queries, and the cache with the rotated keys and the values. A page past the end is skipped."""
+        queries = projected[:, : -2 * cache.keys.shape[1]]
+        spec = self._spec("decode", queries, cache, ScoreRule(1.0))
+        return rotate_and_store(spec, projected, rotation, cache, pages, positions)
 
     def _spec(self, step: Step, queries: Array, cache: KVPages, rule: ScoreRule) -> KernelSpec:
         heads, (_, kv_heads, page_size, head_dim) = queries.shape[1], cache.keys.shape

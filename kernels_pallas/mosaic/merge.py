@@ -1,20 +1,26 @@
 """Merging the results that decode's workers leave for parts of a row."""
 
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.mosaic.flash import Softmax
-from meshserve.kernels_pallas.mosaic.rows import SKIP, across, gather_rows, row_numbers, scatter_rows
-from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref, Scalar
+from meshserve.kernels_pallas.mosaic.rows import (
+    SKIP,
+    WARPS,
+    across,
+    gather_rows,
+    row_numbers,
+    scatter_rows,
+    warp_per_row,
+)
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref, Scalar
 
-_HEADS_PER_BLOCK = 4  # One for each warp.
+_HEADS_PER_BLOCK = WARPS
 SLOTS_PER_STEP = 8  # Their loads are in flight together, so a long row waits for memory less often.
 
 
@@ -28,7 +34,7 @@ class Partials(NamedTuple):
 def merge(
     spec: KernelSpec, partials: Partials, first_slots: Int[Array, " rows"], slot_counts: Int[Array, " rows"]
 ) -> Float[Array, "rows*heads head_dim"]:
-    layout = _warp_per_head(spec.head_dim)
+    layout = warp_per_row(spec.head_dim // 32)
 
     def merge_partials(partials: Partials, first_slots: Ref, slot_counts: Ref, merged: Ref) -> None:
         row = lax.axis_index("row")
@@ -63,9 +69,3 @@ def merge(
         grid=(len(first_slots), pl.cdiv(spec.heads, _HEADS_PER_BLOCK)),
         grid_names=("row", "heads"),
     )(partials, first_slots, slot_counts)
-
-
-def _warp_per_head(head_dim: int) -> Layout:
-    per_lane = math.gcd(head_dim // 32, 4)
-    tiles = plgpu.Tiling(((_HEADS_PER_BLOCK, 32 * per_lane), (per_lane,)))
-    return plgpu.Layout.TILED(tiles, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)

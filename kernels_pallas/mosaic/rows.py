@@ -4,6 +4,7 @@ The queries of a tile are not evenly spaced in memory, and a tile may own only s
 or masked store for Mosaic GPU, so these are written one level down, and the interpreter gets plain stand-ins.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,9 +22,17 @@ from jaxtyping import Array, Float, Int, Shaped
 from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref, Scalar
 
 SKIP = -1
+WARPS = 4  # Of a warpgroup.
 
 # JAX 0.12 must be told that inline code does not write to a kernel's input. JAX 0.11 cannot be.
 _READ_ONLY = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
+
+
+def warp_per_row(lane_columns: int) -> Layout:
+    """A register holds up to four neighbours, in a number that divides `lane_columns`."""
+    neighbours = math.gcd(lane_columns, 4)
+    tiles = plgpu.Tiling(((WARPS, 32 * neighbours), (neighbours,)))
+    return plgpu.Layout.TILED(tiles, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
 
 
 def row_numbers(count: int, layout: Layout) -> Int[Array, " rows"]:
@@ -137,7 +146,9 @@ def _addresses(ref: ir.Value, indices: tuple[mgpu.FragmentedArray, ...]) -> Iter
     strides, _ = ref_type.get_strides_and_offset()
     base = mgpu.utils.memref_ptr(ref)
     i64 = ir.IntegerType.get_signless(64)
+    # LLVM has no FP8 type.
+    element = ir.IntegerType.get_signless(mgpu.utils.bitwidth(ref_type.element_type))
     for registers in zip(*(index.registers.flat for index in indices), strict=True):
         first = [arith.extsi(i64, vector.extract(register, [], [0])) for register in registers]
         offset = mgpu.utils.dyn_dot(first, [mgpu.c(stride, i64) for stride in strides])
-        yield first[0], mgpu.utils.getelementptr(base, [offset], ref_type.element_type)
+        yield first[0], mgpu.utils.getelementptr(base, [offset], element)

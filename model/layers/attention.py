@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from meshserve.kernels_pallas.paged import KVPages, PagedRows, ScoreRule
+from meshserve.kernels_pallas.paged import KVPages, PagedRows, ScoreRule, Store
 from meshserve.model.layers.config import DecoderConfig
 from meshserve.model.layers.linear import Linear
 from meshserve.model.layers.norm import RMSNorm
@@ -29,6 +29,7 @@ class PagedBatch:
     token_pages: Int[Array, " tokens"]
     rows: PagedRows
     kernel: Callable[[Array, KVPages, PagedRows, ScoreRule], Array] = field(metadata={"static": True})
+    store: Store | None = field(default=None, metadata={"static": True})
 
 
 class SelfAttention(nnx.Module):
@@ -44,21 +45,29 @@ class SelfAttention(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: KVPages, batch: PagedBatch
     ) -> tuple[Float[Array, "tokens hidden"], KVPages]:
-        queries, keys, values = (part.reshape(len(x), -1, self.head_dim) for part in self.qkv_proj.each(x))
+        if batch.store and not self.q_norm:
+            # Cut apart here, each would be copied on its way into the kernel.
+            parts = [self.qkv_proj(x).reshape(len(x), -1, self.head_dim)]
+        else:
+            parts = [part.reshape(len(x), -1, self.head_dim) for part in self.qkv_proj.each(x)]
         if self.q_norm and self.k_norm:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
-        attend = _on_each_device(self.mesh, self.rule)
-        attended, cache = attend(rotate(queries), rotate(keys), values, cache, batch)
+            parts[:2] = self.q_norm(parts[0]), self.k_norm(parts[1])
+        attended, cache = _on_each_device(self.mesh, self.rule)(parts, cache, rotate, batch)
         return self.o_proj(attended.reshape(len(x), -1)), cache
 
 
 def _on_each_device(mesh: Mesh, rule: ScoreRule) -> Callable[..., tuple[Array, KVPages]]:
-    def attend(queries: Array, keys: Array, values: Array, cache: KVPages, batch: PagedBatch) -> tuple[Array, KVPages]:
-        cache = KVPages(_write(cache.keys, keys, batch), _write(cache.values, values, batch))
+    def attend(parts: list[Array], cache: KVPages, rotate: Rotation, batch: PagedBatch) -> tuple[Array, KVPages]:
+        if batch.store:
+            projected = jnp.concatenate(parts, axis=1)
+            queries, cache = batch.store(projected, rotate, cache, batch.token_pages, batch.positions)
+        else:
+            queries, keys, values = rotate(parts[0]), rotate(parts[1]), parts[2]
+            cache = KVPages(_write(cache.keys, keys, batch), _write(cache.values, values, batch))
         return batch.kernel(queries, cache, batch.rows, rule), cache
 
     by_head = partition(None, "heads")
-    in_specs = (by_head, by_head, by_head, by_head, partition())
+    in_specs = (by_head, by_head, partition(), partition())
     return jax.shard_map(attend, mesh=mesh, in_specs=in_specs, out_specs=by_head, check_vma=False)
 
 

@@ -1,18 +1,23 @@
 """The pass through the model that prefill and decode share, and the state that it keeps on the devices."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from meshserve.kernels_pallas.paged import KVPages, PagedRows
+from meshserve.kernels_pallas.paged import KVPages, PagedRows, Store
 from meshserve.model.layers.attention import PagedBatch
 from meshserve.model.layers.rope import Rope, Rotation
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.execution.packing import ON_DEVICE, TEXT, StepFields, StepLayout
+from meshserve.sharding.mesh import platform
+
+# XLA pads a GPU's products to a multiple of this many tokens, with further kernels around each.
+_PRODUCT_TOKENS = 8
 
 
 class ModelState(NamedTuple):
@@ -33,11 +38,26 @@ class Entry(NamedTuple):
     # One for each group of layers.
     batches: list[PagedBatch]
 
+    def padded(self, count: int, num_pages: int) -> "Entry":
+        """With more tokens, and as many more rows, that see nothing and write nothing."""
+
+        def pad(array: Array, **fill: Any) -> Array:
+            return jnp.pad(array, [(0, count)] + [(0, 0)] * (array.ndim - 1), **fill)
+
+        def pad_batch(batch: PagedBatch) -> PagedBatch:
+            table, context_lens, query_starts = batch.rows
+            rows = PagedRows(pad(table), pad(context_lens), pad(query_starts, mode="edge"))
+            pages = pad(batch.token_pages, constant_values=num_pages)
+            return replace(batch, positions=pad(batch.positions), token_pages=pages, rows=rows)
+
+        return Entry(pad(self.x), jax.tree.map(pad, self.rotation), list(map(pad_batch, self.batches)))
+
 
 @dataclass(frozen=True)
 class ForwardPass:
     layout: StepLayout
     kernel: Callable[..., Array]
+    store: Store | None
     rope: Rope
     page_size: int
 
@@ -46,15 +66,17 @@ class ForwardPass:
     ) -> tuple[ModelState, Array]:
         """`source` is the stage before's hidden states, or else each slot's last token, if those are kept."""
         state, entry = self.enter(state, model, source, packed)
+        if spare := _spare_tokens(model, self.layout.tokens):
+            entry = entry.padded(spare, num_pages=len(state.caches[0].keys))
         x, caches = model.run_layers(entry.x, entry.rotation, state.caches, entry.batches)
-        return self.leave(state._replace(caches=caches), model, x)
+        return self.leave(state._replace(caches=caches), model, x[: self.layout.tokens])
 
     def enter(self, state: ModelState, model: Decoder, source: Array | None, packed: Array) -> tuple[ModelState, Entry]:
         step, page_tables, batches = self.layout.fields(packed), [], []
         for table, pages in zip(state.page_tables, step.token_pages.reshape(self.layout.groups, -1), strict=True):
             page_tables.append(table.at[step.token_slots, step.positions // self.page_size].set(pages, mode="drop"))
             rows = PagedRows(page_tables[-1][step.row_slots], step.context_lens, step.query_starts)
-            batches.append(PagedBatch(step.positions, pages, rows, self.kernel))
+            batches.append(PagedBatch(step.positions, pages, rows, self.kernel, self.store))
         x = _embedded(model, step, source, state.features) if model.is_first else source
         assert x is not None
         # XLA would otherwise work out the sines again in every layer, for every head.
@@ -67,6 +89,13 @@ class ForwardPass:
             return state, x
         hidden = lax.dynamic_update_slice(state.hidden, model.norm(x), (0, 0))
         return state._replace(hidden=hidden), hidden[0, 0]
+
+
+def _spare_tokens(model: Decoder, tokens: int) -> int:
+    """Padding is free where reading the weights is the cost, unless it would choose experts of its own."""
+    if platform(model.place.mesh) == "cpu" or any(map(model.config.experts_of, model.span)):
+        return 0
+    return -tokens % _PRODUCT_TOKENS
 
 
 def _embedded(model: Decoder, step: StepFields, last_tokens: Array | None, features: Array | None) -> Array:

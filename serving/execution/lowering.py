@@ -1,5 +1,7 @@
 import os
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -8,8 +10,14 @@ from jax.stages import Compiled, Lowered
 
 from meshserve.sharding.mesh import platform
 
-# What XLA puts in CUDA graphs by default, and collectives, without which every all-reduce would end a graph.
-_IN_CUDA_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,COLLECTIVES"
+_GPU_OPTIONS: dict[str, Any] = {
+    # cuBLAS adds the residual itself. XLA's own products leave split sums for further kernels, and must be tuned.
+    "xla_gpu_enable_triton_gemm": False,
+    # What XLA puts in CUDA graphs by default, and collectives, without which every all-reduce would end a graph.
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,COLLECTIVES"
+    ),
+}
 
 
 def lower(function: Callable[..., Any], state: Any, *arguments: Any, gives: Any) -> Lowered:
@@ -19,7 +27,13 @@ def lower(function: Callable[..., Any], state: Any, *arguments: Any, gives: Any)
 
 
 def compile_for(mesh: Mesh, lowered: Lowered) -> Compiled:
-    options = {}
-    if platform(mesh) != "cpu" and mesh.size > 1 and "xla_gpu_enable_command_buffer" not in os.getenv("XLA_FLAGS", ""):
-        options["xla_gpu_enable_command_buffer"] = _IN_CUDA_GRAPHS
-    return lowered.compile(options or None)
+    return lowered.compile(None if platform(mesh) == "cpu" else gpu_options())
+
+
+def gpu_options() -> dict[str, Any]:
+    """Less those that the user's XLA_FLAGS sets, which these would override."""
+    flags = os.getenv("XLA_FLAGS", "").strip()
+    if flags and not flags.startswith("--") and os.path.isfile(flags):
+        flags = Path(flags).read_text()  # XLA also takes the name of a file of flags.
+    given = set(re.findall(r"--(\w+)", flags))
+    return {name: value for name, value in _GPU_OPTIONS.items() if name not in given}

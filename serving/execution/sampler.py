@@ -1,5 +1,6 @@
 """From logits to tokens and logprobs."""
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -117,7 +118,13 @@ def _likeliest(
         return jnp.where(falls_short, higher, threshold)
 
     lowest = jnp.zeros(target.shape, jnp.int32)
-    threshold = lax.cond(wanted.any(), lambda: lax.fori_loop(0, 31, settle_bit, lowest), lambda: lowest)
+
+    def search(unroll: bool) -> Array:
+        return lax.fori_loop(0, 31, settle_bit, lowest, unroll=unroll)
+
+    # A loop would end a GPU's CUDA graph, and have the host wait to learn which branch to take.
+    search_here = functools.partial(lax.platform_dependent, cpu=lambda: search(False), default=lambda: search(True))
+    threshold = lax.cond(wanted.any(), search_here, lambda: lowest)
     return (order <= threshold) | ~wanted
 
 

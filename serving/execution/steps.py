@@ -75,7 +75,8 @@ class Steps:
     def forward_pass(self, step: str, size: int) -> tuple[ForwardPass, ModelState, Any, Any]:
         """Of prefill or decode, with the shapes of its arguments."""
         layout, (state, last_tokens, _) = StepLayout.of(step, size, self.capacity), self.state_shapes
-        forward = ForwardPass(layout, getattr(self._attention, step), self._rope, self.capacity.page_size)
+        kernels = getattr(self._attention, step), self._attention.fused_store
+        forward = ForwardPass(layout, *kernels, self._rope, self.capacity.page_size)
         return forward, state, last_tokens if self.is_first else self._hidden(size), self._shape(layout.size)
 
     def _in_one_program(self, step: str, size: int) -> Lowered:

@@ -12,7 +12,8 @@ pytest.importorskip("jax", minversion="0.11")
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from meshserve.kernels_pallas.cases import random_case
+from meshserve.kernels_pallas.cases import random_case, random_store_case
+from meshserve.kernels_pallas.choice import largest_store_error
 from meshserve.kernels_pallas.fp8.product import FP8
 from meshserve.kernels_pallas.mosaic import MosaicAttention, Tiling
 from meshserve.kernels_pallas.paged import KVPages, PagedRows, ScoreRule
@@ -130,3 +131,12 @@ def test_prefill_with_a_window_shorter_than_a_tile():
 def test_prefill_on_hopper_with_one_warpgroup():
     case = random_case([150, 3], [13, 3], heads=16, kv_heads=1, head_dim=64, dtype=BF16)
     check(interpreted("h100", 1, prefill_tiling=Tiling()), "prefill", case)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "rotated", "cache_dtype"), [(14, 2, 128, 96, BF16), (3, 1, 96, 96, FP8)]
+)
+def test_store_rotates_and_writes_only_its_own_entries(heads, kv_heads, head_dim, rotated, cache_dtype):
+    shape = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
+    case = random_store_case(5, rotated, **shape, dtype=BF16, cache_dtype=cache_dtype)
+    assert largest_store_error(interpreted("h100", 1), case) == 0

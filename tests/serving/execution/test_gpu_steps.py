@@ -1,108 +1,135 @@
 """The real steps at published models' layer shapes, compiled for cards that are not here."""
 
-import math
-import re
-import tempfile
+import functools
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import pytest
 
-from meshserve.serving.execution.lowering import compile_for
 from meshserve.serving.planning.needs import bytes_per_device
+from tests import gpu_census as census
 from tests.gpu_models import planned
-from tests.gpu_targets import TARGETS, needs_cuda_compiler, run_in_subprocess
+from tests.gpu_targets import TARGETS, needs_cuda_compiler
 
 pytestmark = [needs_cuda_compiler, pytest.mark.whole_steps]
 
 LAYERS = 2
-# Model, card, count and decode rows. XLA partitions one row differently from many.
+# Model, card, count, decode rows, and whether the cache is FP8. XLA partitions one row differently from many.
+ONE_H100, EIGHT_H100S = ("llama-3.1-8b", "h100", 1, 200, False), ("llama-3.1-8b", "h100", 8, 1, False)
 SETUPS = [
-    *(("llama-3.1-8b", *setup) for setup in [("h100", 1, 200), ("h100", 8, 1), ("l4", 1, 24)]),
-    ("gemma-2-27b", "a100", 4, 24),
-    ("llava-v1.6-34b", "a6000", 2, 24),
-    ("phi-3-vision", "a100", 4, 24),
-    ("qwen3-30b-a3b", "h100", 2, 24),
+    ONE_H100,
+    EIGHT_H100S,
+    ("llama-3.1-8b", "l4", 1, 2, True),
+    ("gemma-2-27b", "a100", 4, 24, False),
+    ("llava-v1.6-34b", "a6000", 2, 24, False),
+    ("phi-3-vision", "a100", 4, 24, False),
+    ("qwen3-30b-a3b", "h100", 2, 24, False),
 ]
 # Like the rows, chosen so that no activation has as many elements as a weight.
 PREFILL_TOKENS = 1800
 STEPS = "prefill", "decode"
-# These give a new name or view to a buffer, and move nothing.
-FREE = {"parameter", "bitcast", "tuple", "get-tuple-element"}
 
 
-def compile_steps(model_name, target_name, devices, rows, dumps):
-    target, plan = TARGETS[target_name], planned(model_name, target_name, devices, LAYERS)
+def only(*setups):
+    return pytest.mark.parametrize("setup", setups, ids=str, scope="module")
+
+
+def every_step(test):
+    return only(*SETUPS)(pytest.mark.parametrize("step", STEPS)(test))
+
+
+def compile_steps(*setup):
+    model_name, target_name, devices, rows, fp8_cache = setup
+    plan = planned(model_name, target_name, devices, LAYERS, fp8_cache)
     steps = plan.steps(replace(plan.memory.capacity, num_pages=9000, max_step_tokens=PREFILL_TOKENS + 100))
-    model, mesh = plan.memory.model, steps.mesh
-
-    def elements(tree):
-        return sorted(
-            {math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in jax.tree.leaves(tree) if leaf.ndim > 1}
-        )
-
-    facts = {
-        "weight_elements": elements([model.embed_tokens, model.layers]),
-        "pool_elements": elements(steps.state_shapes.model.caches),
-        "cache_bytes": bytes_per_device(steps.state_shapes.model.caches),
-    }
-    for step, size in zip(STEPS, (PREFILL_TOKENS, rows), strict=True):
-        with target.compiling(mesh) as kernels:
-            program = compile_for(mesh, getattr(steps, step)(size))
-        (thunks,) = Path(dumps).glob(f"*jit_{step}*thunk_sequence_after_thunk_passes.txt")
-        facts[step] = {
-            "spills": [kernel.spilled_bytes for kernel in kernels],
-            "hlo": program.as_text(),
-            "thunks": thunks.read_text(),
-            "aliased_bytes": program.memory_analysis().alias_size_in_bytes,
-        }
-    return facts
+    model, caches = plan.memory.model, steps.state_shapes.model.caches
+    sizes = {"prefill": PREFILL_TOKENS, "decode": rows}
+    if setup == EIGHT_H100S:
+        sizes |= {"pick": rows, "sample": rows}
+    matrices = [leaf for leaf in jax.tree.leaves([model.embed_tokens, model.layers]) if leaf.ndim > 1]
+    return {
+        "weight_elements": census.elements_per_device(matrices),
+        "layer_bytes": bytes_per_device(model.layers),
+        "pool_elements": census.elements_per_device(caches),
+        "cache_bytes": bytes_per_device(caches),
+        "indexed": census.indexed_buffers(steps),
+    } | {step: census.compile_program(TARGETS[target_name], steps, step, size) for step, size in sizes.items()}
 
 
-@pytest.fixture(scope="module", params=SETUPS, ids=str)
-def compiled(request):
-    with tempfile.TemporaryDirectory() as dumps:
-        env = {"XLA_FLAGS": f"--xla_dump_to={dumps}"}
-        return run_in_subprocess(compile_steps, *request.param, dumps, env=env) | {"devices": request.param[2]}
+@functools.cache
+def compile_once(setup):
+    return census.run_with_dumps(compile_steps, *setup)
 
 
-def launched(hlo):
-    """For each instruction that the program runs, the element counts of its floating-point results, and its text."""
-    for line in hlo[hlo.index("\nENTRY") :].splitlines():
-        if (match := re.search(r" = (.*?) ([a-z][-a-z]*)\(", line)) and match[2] not in FREE:
-            shapes = re.findall(r"f\d+\[([\d,]+)\]", match[1])
-            yield {math.prod(map(int, shape.split(","))) for shape in shapes}, line
+@pytest.fixture
+def compiled(setup):
+    return compile_once(setup)
 
 
-@pytest.mark.parametrize("step", STEPS)
+def making(program, element_counts):
+    """What the program launches that has a floating-point result of one of these sizes."""
+    return [
+        launch
+        for launch in census.launches(program["hlo"])
+        if any("f" in result.dtype and result.elements in element_counts for result in launch.results)
+    ]
+
+
+@every_step
 def test_the_kernels_spill_no_registers(compiled, step):
     assert compiled[step]["spills"]
     assert not any(compiled[step]["spills"])
 
 
-@pytest.mark.parametrize("step", STEPS)
-def test_the_cache_is_updated_in_place(compiled, step):
-    pool_sized = [line for sizes, line in launched(compiled[step]["hlo"]) if sizes & {*compiled["pool_elements"]}]
-    assert 0 < len(pool_sized) <= 2 * LAYERS
-    assert all("scatter" in line for line in pool_sized)
+@every_step
+def test_one_kernel_a_layer_updates_the_cache_in_place(compiled, step):
+    writers = making(compiled[step], compiled["pool_elements"])
+    assert len(writers) == LAYERS
+    assert all("rope_and_store" in launch.line for launch in writers)
     assert compiled[step]["aliased_bytes"] >= compiled["cache_bytes"]
 
 
-@pytest.mark.parametrize("step", STEPS)
+@every_step
 def test_no_weight_is_copied(compiled, step):
-    copies = [line for sizes, line in launched(compiled[step]["hlo"]) if sizes & {*compiled["weight_elements"]}]
-    assert copies == []
+    assert making(compiled[step], compiled["weight_elements"]) == []
 
 
-@pytest.mark.parametrize("step", STEPS)
-def test_a_layer_has_two_all_reduces(compiled, step):
-    collectives = re.findall(r" ((?:all|collective|reduce-scatter)[-a-z]*?)(?:-start)?\(", compiled[step]["hlo"])
+@every_step
+def test_a_layer_has_two_all_reduces(compiled, setup, step):
+    collectives = [launch.operation for launch in census.launches(compiled[step]["hlo"]) if launch.is_collective]
     # One more gathers the embeddings from their shards.
-    expected = 2 * LAYERS + 1 if compiled["devices"] > 1 else 0
-    assert [name for name in collectives if not name.endswith("-done")] == ["all-reduce"] * expected
+    expected = 2 * LAYERS + 1 if setup[2] > 1 else 0
+    assert [name.removesuffix("-start") for name in collectives] == ["all-reduce"] * expected
 
 
-def test_decode_is_one_cuda_graph(compiled):
-    top_level = re.findall(r"^\d+: (k\w+)", compiled["decode"]["thunks"], re.MULTILINE)
-    assert top_level == ["kCommandBuffer"]
+@every_step
+def test_a_step_is_one_cuda_graph(compiled, step):
+    assert census.outermost(compiled[step]["thunks"]) == ["kCommandBuffer"]
+
+
+@only(*(setup for setup in SETUPS if setup[0] == "llama-3.1-8b"))
+@pytest.mark.parametrize(("step", "expected"), [("prefill", 9), ("decode", 10)])
+def test_kernels_in_a_layer(compiled, step, expected):
+    """Four products, two norms, the activation, the cache write and attention, which decode follows with a merge."""
+    assert len(list(census.kernels_after_first_layer(census.launches(compiled[step]["hlo"])))) == expected
+
+
+@only(ONE_H100, EIGHT_H100S)
+def test_decode_moves_little_more_than_the_weights(compiled, setup):
+    moved = sum(
+        census.bytes_moved(launch, compiled["indexed"]) for launch in census.launches(compiled["decode"]["hlo"])
+    )
+    assert 1 <= moved / compiled["layer_bytes"] < {ONE_H100: 1.22, EIGHT_H100S: 1.08}[setup]
+
+
+@only(EIGHT_H100S)
+def test_pick_gathers_only_each_devices_best_token(compiled):
+    gathered = [launch.results for launch in census.launches(compiled["pick"]["hlo"]) if launch.is_collective]
+    assert gathered
+    assert max(result.elements for results in gathered for result in results) == 8
+
+
+@only(EIGHT_H100S)
+@pytest.mark.parametrize("step", ["pick", "sample"])
+def test_choosing_tokens_is_one_cuda_graph(compiled, step):
+    assert census.outermost(compiled[step]["thunks"]) == ["kCommandBuffer"]

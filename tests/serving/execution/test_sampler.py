@@ -28,7 +28,7 @@ def draw(params, *, vary="seed_low", logits=LOGITS):
     rows["position"] = len(PROMPT) + len(GENERATED)
     rows[vary] = np.arange(DRAWS)
     history = sampler.History(
-        *(row[None] for row in settings.history_row(Sequence(request, PROMPT + GENERATED), VOCAB))
+        *(row[None] for row in settings.history_row(Sequence(request, PROMPT + GENERATED, 99), VOCAB))
     )
     return np.asarray(sample(np.tile(logits, (DRAWS, 1)), history, rows.view(np.int32).reshape(DRAWS, -1)))
 
