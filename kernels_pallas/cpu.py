@@ -1,5 +1,6 @@
 """The matrix product, spelt as XLA's CPU backend runs it fastest."""
 
+import functools
 import platform
 
 import jax
@@ -14,6 +15,7 @@ _FEW_TOKENS = 64
 WIDENS_IN_PLACE = jax.__version_info__ >= (0, 12) and platform.machine() == "x86_64"
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def cpu_product(
     x: Float[Array, "tokens in"], weight: Float[Array, "out in"], dtype: DTypeLike
 ) -> Float[Array, "tokens out"]:
@@ -25,3 +27,13 @@ def cpu_product(
         return jnp.einsum("ti,oi->to", x, weight, preferred_element_type=dtype)
     # The barriers keep it from folding the transposes away.
     return lax.optimization_barrier(jnp.dot(weight, lax.optimization_barrier(x.T), preferred_element_type=dtype)).T
+
+
+def _pull_back(dtype: DTypeLike, factors: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
+    """XLA runs the derivatives of those spellings many times more slowly than two plain products."""
+    x, weight = factors
+    wide_x, wide_weight, slope = (array.astype(jnp.float32) for array in (x, weight, slope))
+    return (slope @ wide_weight).astype(x.dtype), (slope.T @ wide_x).astype(weight.dtype)
+
+
+cpu_product.defvjp(lambda x, weight, dtype: (cpu_product(x, weight, dtype), (x, weight)), _pull_back)

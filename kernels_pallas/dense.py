@@ -1,14 +1,22 @@
-"""Attention in which every token of a tile sees every other, in plain XLA."""
+"""Attention with no cache, in plain XLA: for the tiles of images, and for tuning."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
+
+from meshserve.kernels_pallas.paged import ScoreRule
+
+# Bounds the scores that are held.
+_QUERIES_AT_ONCE = 512
 
 
 def dense_attention(
     queries: Float[Array, "tiles tokens heads head_dim"], keys: Array, values: Array, *, on_cpu: bool
 ) -> Float[Array, "tiles tokens heads head_dim"]:
+    """Every token of a tile sees every other."""
     tiles, tokens, heads, head_dim = queries.shape
     by_head = [x.swapaxes(1, 2).reshape(tiles * heads, tokens, head_dim) for x in (queries, keys, values)]
     # One head's scores stay in a CPU's cache.
@@ -22,3 +30,36 @@ def _one_head(queries: Float[Array, "tokens head_dim"], keys: Array, values: Arr
     scores = jnp.einsum("qd,kd->qk", queries, keys, precision=precision, preferred_element_type=jnp.float32)
     weights = jax.nn.softmax(scores * queries.shape[1] ** -0.5)
     return jnp.dot(weights.astype(values.dtype), values, precision=precision)
+
+
+def packed_attention(
+    queries: Float[Array, "tokens heads head_dim"],
+    keys: Float[Array, "tokens kv_heads head_dim"],
+    values: Float[Array, "tokens kv_heads head_dim"],
+    positions: Int[Array, " tokens"],
+    rule: ScoreRule,
+) -> Float[Array, "tokens heads head_dim"]:
+    """Causal, over whole sequences that lie end to end. It can be differentiated."""
+    tokens, kv_heads, head_dim = keys.shape
+    precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
+    einsum = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
+    reach = jnp.minimum(positions, rule.window - 1) if rule.window else positions
+    keys, values = keys.swapaxes(0, 1), values.swapaxes(0, 1)
+
+    def attend(block: tuple[Array, Array, Array]) -> Array:
+        queries, indices, reach = block
+        grouped = queries.reshape(len(queries), kv_heads, -1, head_dim).swapaxes(0, 1)
+        scores = rule.scale * einsum("hqgd,hkd->hqgk", grouped, keys)
+        if rule.soft_cap:
+            scores = rule.soft_cap * jnp.tanh(scores / rule.soft_cap)
+        distance = indices[:, None] - jnp.arange(tokens)
+        visible = (distance >= 0) & (distance <= reach[:, None])
+        weights = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf)).astype(values.dtype)
+        return einsum("hqgk,hkd->hqgd", weights, values).astype(queries.dtype).swapaxes(0, 1).reshape(queries.shape)
+
+    everything = queries, jnp.arange(tokens), reach
+    if tokens <= _QUERIES_AT_ONCE:
+        return attend(everything)
+    size = next(size for size in range(_QUERIES_AT_ONCE, 0, -1) if tokens % size == 0)
+    blocks = tuple(array.reshape(-1, size, *array.shape[1:]) for array in everything)
+    return lax.map(jax.checkpoint(attend), blocks).reshape(queries.shape)

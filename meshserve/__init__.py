@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from meshserve.serving.api.client import Client
     from meshserve.serving.constraints.params import GuidedDecodingParams, StructuredOutputsParams
+    from meshserve.serving.inputs.adapters import LoRARequest
     from meshserve.serving.llm import LLM
     from meshserve.serving.messages import EngineError
     from meshserve.serving.outputs.types import CompletionOutput, Logprob, RequestOutput
@@ -21,6 +22,7 @@ __all__ = [
     "CompletionOutput",
     "EngineError",
     "GuidedDecodingParams",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "SamplingParams",
@@ -33,6 +35,7 @@ _MODULES = {
     "CompletionOutput": "outputs.types",
     "EngineError": "messages",
     "GuidedDecodingParams": "constraints.params",
+    "LoRARequest": "inputs.adapters",
     "Logprob": "outputs.types",
     "RequestOutput": "outputs.types",
     "SamplingParams": "sampling_params",

@@ -49,7 +49,7 @@ class TimingWorker(worker.Worker):
             started, pending, receives = time.perf_counter(), [], sent and rank
             with mock.patch.object(team, "lead", team.lead if sent else lambda order: None):
                 for _ in range(STEPS):
-                    order = Forward(next(numbers), "decode", 1, packed, [], [])
+                    order = Forward(next(numbers), "decode", 1, packed, [], [], {})
                     executor.forward(team.next_order() if receives else order)
                     pending.append(executor.read_out(team.next_order() if receives else read_out))
                     # As the engine does, it dispatches a step before it reads the one before.

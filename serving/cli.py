@@ -20,10 +20,16 @@ from meshserve.serving.flags import add_options, add_vllm_flags, apply_vllm_flag
 from meshserve.serving.messages import EngineError
 from meshserve.serving.planning.devices import CARDS
 from meshserve.serving.sampling_params import SamplingParams
+from meshserve.serving.tuning.settings import TuningSettings
 
 # Prompts, tokens in, tokens out.
 _BENCH_LOADS = {"throughput": (32, 128, 64), "latency": (1, 32, 64)}
 _DOCTOR_SECONDS = 40
+_TUNING_ENGINE_ARGUMENTS = {
+    *("tokenizer", "tokenizer_revision", "chat_template", "revision", "download_dir", "hf_overrides", "rope_scaling"),
+    *("load_format", "load_timeout", "dtype", "quantization", "tensor_parallel_size", "max_model_len"),
+    "gpu_memory_utilization",
+}
 _MODEL_HELP = "a hub name, or a folder with config.json and weights"
 
 
@@ -70,13 +76,22 @@ def _generate(arguments: argparse.Namespace) -> None:
     print(flush=True)
 
 
-def _serve(arguments: argparse.Namespace) -> None:
+def _serving_configs(arguments: argparse.Namespace) -> tuple[EngineConfig, ServerConfig]:
     apply_vllm_flags(arguments)
     arguments.model = arguments.model or arguments.model_flag
     if not arguments.model:
         arguments.command.error("name the model, before any flag that takes several values, or with --model")
-    configs = EngineConfig(**fields_of(EngineConfig, arguments)), ServerConfig(**fields_of(ServerConfig, arguments))
+    engine, server = (
+        EngineConfig(**fields_of(EngineConfig, arguments)),
+        ServerConfig(**fields_of(ServerConfig, arguments)),
+    )
+    if server.adapter_paths(engine.model) and not engine.enable_lora:
+        raise ValueError("--lora-modules needs --enable-lora")
+    return engine, server
 
+
+def _serve(arguments: argparse.Namespace) -> None:
+    configs = _serving_configs(arguments)
     # Until there is a handler for it, its default would end the process.
     signal.signal(signal.SIGUSR1, lambda *_: None)
     if configs[0].node_rank:
@@ -137,6 +152,18 @@ def _convert(arguments: argparse.Namespace) -> None:
 
     config = EngineConfig(**fields_of(EngineConfig, arguments))
     convert(config, Path(arguments.destination).expanduser(), overwrite=arguments.overwrite)
+
+
+def _tune(arguments: argparse.Namespace) -> None:
+    from meshserve.serving.tuning.examples import read_examples
+
+    given, settings = fields_of(EngineConfig, arguments), fields_of(TuningSettings, arguments)
+    # Whatever can be refused is, before the model loads.
+    EngineConfig(**given).require_tunable()
+    TuningSettings(**settings)
+    read_examples(arguments.examples)
+    losses = meshserve.LLM(**given).tune(arguments.examples, output_dir=arguments.output_dir, **settings)
+    print("step,loss", *(f"{step},{loss:.6g}" for step, loss in enumerate(losses, 1)), sep="\n")
 
 
 def _plan(arguments: argparse.Namespace) -> None:
@@ -200,6 +227,13 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--quantize", dest="quantization", choices=["fp8"], help="store linear layers in 8 bits")
     convert.add_argument("--overwrite", action="store_true", help="replace a converted checkpoint at DST")
     add_options(convert, EngineConfig, {"revision", "download_dir", "load_timeout"})
+
+    tune = command("tune", _tune, "Train a LoRA adapter, and print each step's loss. The same command resumes.")
+    tune.add_argument("model", help=_MODEL_HELP)
+    tune.add_argument("examples", help='a JSON Lines file of {"messages": [...]} or {"text": ...}')
+    tune.add_argument("--output-dir", required=True, help="the PEFT folder to write")
+    add_options(tune.add_argument_group("tuning"), TuningSettings)
+    add_options(tune.add_argument_group("engine"), EngineConfig, _TUNING_ENGINE_ARGUMENTS)
 
     plan = command("plan", _plan, "Work out from config.json alone what fits on a mesh, and how fast it can go.")
     _add_engine_arguments(plan)

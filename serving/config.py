@@ -26,6 +26,8 @@ IGNORED_ARGUMENTS = (
     "enable_chunked_prefill",
     "enable_expert_parallel",
     "enforce_eager",
+    "fully_sharded_loras",
+    "lora_dtype",
     "max_seq_len_to_capture",
     "mm_encoder_tp_mode",
     "mm_processor_cache_gb",
@@ -36,7 +38,6 @@ IGNORED_ARGUMENTS = (
 # vLLM's arguments for features that are missing here, each with the values that do not ask for its feature.
 UNSUPPORTED_ARGUMENTS = {
     "cpu_offload_gb": (0,),
-    "enable_lora": (False,),
     "allowed_local_media_path": ("",),
 }
 _MOST_IMAGES = 100
@@ -101,6 +102,10 @@ class EngineConfig:
     block_size: int = option(16, "tokens in a KV cache page", choices=(16, 32, 64), least=1)
     enable_prefix_caching: bool = option(True, "reuse the cache of prompts that start alike")
     speculative_config: dict | None = option(None, "speculative decoding by n-grams or a draft model, as a JSON object")
+    enable_lora: bool = option(False, "serve LoRA adapters beside the model")
+    max_loras: int = option(1, "most adapters in a step; every step pays for all", least=1)
+    max_lora_rank: int = option(16, "highest rank of an adapter", least=1)
+    max_cpu_loras: int | None = option(None, "adapters kept in host memory (default: 16, or max_loras)", least=1)
     attention_backend: str = option(
         "auto", "auto takes the Pallas kernels wherever they pass their check", choices=("auto", "pallas", "xla")
     )
@@ -150,6 +155,10 @@ class EngineConfig:
         return self.kv_cache_dtype != "auto"
 
     @property
+    def host_adapters(self) -> int:
+        return max(self.max_cpu_loras or 16, self.max_loras)
+
+    @property
     def layout(self) -> Layout:
         return Layout(self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size, self.nnodes)
 
@@ -166,6 +175,10 @@ class EngineConfig:
     def max_images(self) -> int:
         limit = (self.limit_mm_per_prompt or {}).get("image", _MOST_IMAGES)
         return limit.get("count", _MOST_IMAGES) if isinstance(limit, dict) else limit
+
+    def require_tunable(self) -> None:
+        if len(self.layout.ranks) > 1 or self.uses_ray or self.pipeline_parallel_size > 1:
+            raise ValueError("tuning takes one host's devices by tensor_parallel_size: no stages, replicas or Ray")
 
     def open_folder(self, *, config_only: bool = False) -> ModelFolder:
         folder = ModelFolder(self.model, self.revision, self.download_dir, self.load_timeout, config_only=config_only)

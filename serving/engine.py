@@ -2,12 +2,14 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 from jax.profiler import TraceAnnotation
 
+from meshserve.model.adapters.adapter import Adapter
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.constraints.compiler import Compiled, GrammarCompiler
 from meshserve.serving.constraints.deadline import make_masks
@@ -20,10 +22,12 @@ from meshserve.serving.messages import (
     ChoreDone,
     Command,
     EngineInfo,
+    ForgetAdapter,
     StepReport,
     Submit,
     TokenRequest,
     TokenUpdate,
+    Trace,
     Vocabulary,
 )
 from meshserve.serving.progress import Progress
@@ -45,6 +49,7 @@ class Engine:
         # Both by request id.
         self._masks: dict[int, TokenMask] = {}
         self._failures: dict[int, str] = {}
+        self._adapters: dict[bytes, Adapter] = {}
 
     def run(self, commands: SimpleQueue[Any], report: Callable[[StepReport], object]) -> None:
         """Serves until it is shut down. `commands` brings `Command`s."""
@@ -65,6 +70,10 @@ class Engine:
                 case Abort(request_ids):
                     for request_id in request_ids:
                         self._remove(request_id)
+                case Adapter(digest) as adapter:
+                    self._adapters[digest] = adapter
+                case ForgetAdapter(digest):
+                    del self._adapters[digest]
                 case Chore() as chore:
                     self._chores.append(chore)
                 case Vocabulary() as vocabulary:
@@ -83,6 +92,8 @@ class Engine:
     def _submit(self, requests: list[TokenRequest]) -> None:
         by_grammar = defaultdict(list)
         for request in requests:
+            if request.adapter:
+                request = replace(request, adapter=self._adapters[request.adapter.digest])
             if request.constraints and request.constraints.grammar:
                 by_grammar[request.constraints.grammar].append(request)
             else:
@@ -107,12 +118,17 @@ class Engine:
             # Each of these needs the host to have every token.
             updates = self._collect()
         elif self._chores:
-            number, task = self._chores.popleft()
-            updates, chores = [], (ChoreDone(number, self._runner.executor.do(task)),)
+            updates, chores = [], (self._do(self._chores.popleft()),)
         else:
             updates = self._dispatch(counts)
         failures, self._failures = self._failures, {}
         return StepReport(updates, self._scheduler.load, failures, chores)
+
+    def _do(self, chore: Chore) -> ChoreDone:
+        refusal = self._runner.executor.do(chore.task)
+        if not (refusal or isinstance(chore.task, Trace)):
+            self._scheduler.forget()
+        return ChoreDone(chore.number, refusal)
 
     def _dispatch(self, counts: dict[Sequence, int]) -> list[TokenUpdate]:
         with TraceAnnotation("schedule"):

@@ -34,13 +34,13 @@ _IGNORED_SWITCHES = (
     *("disable_log_stats", "disable_uvicorn_access_log", "enable_auto_tool_choice", "enable_chunked_prefill"),
     *("enable_expert_parallel", "enable_flashinfer_autotune", "enable_prompt_tokens_details"),
     *("enable_request_id_headers", "enable_server_load_tracking", "enforce_eager", "language_model_only"),
-    *("trust_remote_code", "use_tqdm_on_load", "use_v2_block_manager"),
+    *("fully_sharded_loras", "trust_remote_code", "use_tqdm_on_load", "use_v2_block_manager"),
 )
 _IGNORED_VALUES = (
     *("max_long_partial_prefills", "max_num_partial_prefills", "mm_encoder_tp_mode"),
     *("api_server_count", "chat_template_content_format", "code_revision", "compilation_config", "config_format"),
     *("cudagraph_capture_sizes", "device", "disable_access_log_for_endpoints", "guided_decoding_backend"),
-    *("ignore_patterns", "linear_backend", "long_prefill_token_threshold"),
+    *("ignore_patterns", "linear_backend", "lora_dtype", "long_prefill_token_threshold"),
     *("max_cudagraph_capture_size", "max_log_len", "max_parallel_loading_workers", "max_seq_len_to_capture"),
     *("mm_processor_cache_gb", "model_impl", "model_loader_extra_config", "moe_backend", "num_scheduler_steps"),
     *("optimization_level", "performance_mode", "preemption_mode", "prefix_caching_hash_algo"),
@@ -49,7 +49,7 @@ _IGNORED_VALUES = (
 )
 # Ignoring these would change answers, or who can reach them. Each has the values that ask for nothing.
 _UNSUPPORTED = UNSUPPORTED_ARGUMENTS | {
-    **dict.fromkeys(("lora_modules", "middleware", "reasoning_parser", "uds"), ()),
+    **dict.fromkeys(("middleware", "reasoning_parser", "uds"), ()),
     **{"runner": ("auto", "generate"), "task": ("auto", "generate"), "scheduling_policy": ("fcfs",)},
 }
 # vLLM's values that come to the same as leaving the flag out.
@@ -88,10 +88,10 @@ def add_options(group: Any, settings: type, only: Container[str] | None = None) 
 
 def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
     hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-    for name in (*_IGNORED_SWITCHES, "enable_lora"):
+    for name in _IGNORED_SWITCHES:
         parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, **hidden)
-    for name in (*_IGNORED_VALUES, *_UNSUPPORTED.keys() - {"enable_lora"}, "hf_token"):
-        several = name in ("cudagraph_capture_sizes", "ignore_patterns", "lora_modules")
+    for name in (*_IGNORED_VALUES, *_UNSUPPORTED, "hf_token"):
+        several = name in ("cudagraph_capture_sizes", "ignore_patterns")
         parser.add_argument(*_spellings(name), nargs="+" if several else None, **hidden)
 
 
@@ -99,7 +99,7 @@ def apply_vllm_flags(arguments: argparse.Namespace) -> None:
     given = vars(arguments)
     for name in _UNSUPPORTED.keys() & given.keys():
         if str(given[name]) not in map(str, _UNSUPPORTED[name]):
-            raise ValueError(f"{flag(name)}{'' if given[name] is True else f' {given[name]!r}'} is not supported")
+            raise ValueError(f"{flag(name)} {given[name]!r} is not supported")
     if ignored := [flag(name) for name in given if name in (*_IGNORED_SWITCHES, *_IGNORED_VALUES)]:
         logger.warning("Ignoring vLLM flags that have no effect in meshserve: %s", ", ".join(ignored))
     if "hf_token" in given:

@@ -2,8 +2,11 @@
 
 import itertools
 import logging
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import replace
 
 from meshserve.serving.inputs.requests import Prompt, RequestBuilder, Settings
 from meshserve.serving.messages import (
@@ -12,10 +15,12 @@ from meshserve.serving.messages import (
     Command,
     EngineError,
     EngineLoad,
+    ForgetAdapter,
     RequestsLost,
     StepReport,
     Submit,
     Task,
+    TokenRequest,
     TokenUpdate,
 )
 from meshserve.serving.outputs.generation import Generation
@@ -25,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 class Frontend:
-    """Routes the engine's updates to generations. Threads share it only through single dict operations."""
+    """Routes the engine's updates to generations. Threads share the routes through single dict operations."""
 
     def __init__(self, builder: RequestBuilder, send: Callable[[Command], None]) -> None:
         self.builder, self._send = builder, send
@@ -35,6 +40,9 @@ class Frontend:
         self._vocabulary_shared = False
         self._chores: dict[int, Future[None]] = {}
         self._chore_numbers = itertools.count()
+        # The digests of those that the engine has, least recently used first.
+        self._adapters: OrderedDict[bytes, None] = OrderedDict()
+        self._sharing_adapters = threading.Lock()
 
     def prepare(self, request_id: str, prompt: Prompt, params: SamplingParams | Settings) -> Generation:
         settings = params if isinstance(params, Settings) else self.builder.settings(params)
@@ -50,7 +58,10 @@ class Frontend:
             raise EngineError(str(self._error))
         if any(request.params.structured_outputs for request in requests):
             self.share_vocabulary()
-        self._send(Submit(requests))
+        if any(request.adapter for request in requests):
+            self._submit_with_adapters(requests)
+        else:
+            self._send(Submit(requests))
 
     def ask(self, task: Task) -> Future[None]:
         """The future raises ValueError if the task is refused."""
@@ -97,6 +108,16 @@ class Frontend:
             self._fail(request_id, ValueError(reason))
         for number, refusal in report.chores:
             self._settle(number, ValueError(refusal) if refusal else None)
+
+    def _submit_with_adapters(self, requests: list[TokenRequest]) -> None:
+        with self._sharing_adapters:
+            for adapter in filter(None, (request.adapter for request in requests)):
+                if adapter.digest not in self._adapters:
+                    self._send(adapter)
+                self._adapters[adapter.digest] = self._adapters.pop(adapter.digest, None)
+            self._send(Submit([replace(r, adapter=r.adapter and r.adapter._replace(layers={})) for r in requests]))
+            while len(self._adapters) > self.builder.config.host_adapters:
+                self._send(ForgetAdapter(self._adapters.popitem(last=False)[0]))
 
     def _settle(self, number: int, error: Exception | None) -> None:
         if done := self._chores.pop(number, None):

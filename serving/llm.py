@@ -9,23 +9,31 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
 
+import numpy as np
+
 from meshserve.serving import checks
 from meshserve.serving.cluster.launch import launch
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.console import progress_bar, show_logs
 from meshserve.serving.frontend import Frontend
+from meshserve.serving.inputs.adapters import AdapterCache, LoRARequest
 from meshserve.serving.inputs.requests import Prompt
-from meshserve.serving.messages import EngineError, Trace
+from meshserve.serving.messages import EngineError, NewWeights, Trace
 from meshserve.serving.outputs.generation import Generation
+from meshserve.serving.outputs.tables import ShownAsTable
 from meshserve.serving.outputs.types import RequestOutput
+from meshserve.serving.overview import engine_facts
 from meshserve.serving.sampling_params import SamplingParams
+from meshserve.serving.tuning.examples import Examples, read_examples
+from meshserve.serving.tuning.settings import TuningSettings
 
 PromptType = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
-class LLM:
+class LLM(ShownAsTable):
     """A model, loaded and ready. docs/python.md lists the arguments.
 
     The engine has a thread of its own, or processes. So an interrupt cannot leave a step half done.
@@ -36,14 +44,20 @@ class LLM:
         config = EngineConfig.from_arguments({"model": model, **engine_arguments})
         self._engine, self._frontend = launch(config, config.open_folder())
         self._builder, self._request_numbers = self._frontend.builder, itertools.count()
+        self._adapters = AdapterCache(config, self._builder.info)
         # Also runs when the LLM is collected or the interpreter exits.
         self._shut_down = weakref.finalize(self, _shut_down, self._engine.close, self._frontend)
 
     def generate(
-        self, prompts: PromptType | Sequence[PromptType], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Completes the prompts as one batch, and returns their results in order."""
-        generations = self._prepare(_prompts(prompts), self._builder.prompt, sampling_params)
+        generations = self._prepare(_prompts(prompts), self._builder.prompt, sampling_params, lora_request)
         return self._finish(generations, use_tqdm)
 
     def chat(
@@ -51,6 +65,7 @@ class LLM:
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -67,12 +82,16 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
         generations = self._prepare(
-            _conversations(messages), lambda c: self._builder.chat(c, **options), sampling_params
+            _conversations(messages), lambda c: self._builder.chat(c, **options), sampling_params, lora_request
         )
         return self._finish(generations, use_tqdm)
 
     def stream(
-        self, prompts: PromptType | Sequence[PromptType] | Conversation, sampling_params: Params = None
+        self,
+        prompts: PromptType | Sequence[PromptType] | Conversation,
+        sampling_params: Params = None,
+        *,
+        lora_request: Adapters = None,
     ) -> Generator[RequestOutput, None, None]:
         """Yields output as it is generated, each result holding only what is new. Closing the stream aborts it.
 
@@ -80,10 +99,38 @@ class LLM:
         """
         listed = _prompts(prompts)
         if listed and isinstance(listed[0], Mapping) and "role" in listed[0]:
-            generations = self._prepare([listed], self._builder.chat, sampling_params)
+            generations = self._prepare([listed], self._builder.chat, sampling_params, lora_request)
         else:
-            generations = self._prepare(listed, self._builder.prompt, sampling_params)
+            generations = self._prepare(listed, self._builder.prompt, sampling_params, lora_request)
         return self._run(generations, streaming=True)
+
+    def tune(
+        self,
+        examples: Examples,
+        *,
+        output_dir: str | os.PathLike[str],
+        optimizer: Any = None,
+        use_tqdm: bool = True,
+        **settings: Any,
+    ) -> list[float]:
+        """Trains a LoRA adapter, writes it to `output_dir` as PEFT does, and returns each step's loss.
+
+        Examples are {"messages": [...]} or {"text": ...}, in a list or a JSON Lines file. `settings` are `steps`,
+        `learning_rate`, `rank` and the others in docs/tuning.md. `optimizer` is any of optax's. Requests wait
+        meanwhile. After an interrupt, the same call resumes.
+        """
+        from meshserve.serving.tuning.run import TuningRun
+
+        self._builder.config.require_tunable()
+        run = TuningRun(self._frontend, TuningSettings(**settings), optimizer)
+        return run.run(read_examples(examples), Path(output_dir).expanduser().absolute(), use_tqdm=use_tqdm)
+
+    def update_weights(self, path_or_arrays: str | os.PathLike[str] | Mapping[str, Any]) -> None:
+        """Replaces the model's weights with a checkpoint's, or with arrays by their names in one. Compiles nothing.
+
+        If they do not match, it raises ValueError and the old weights go on serving.
+        """
+        self._frontend.ask(NewWeights(_weights(path_or_arrays))).result()
 
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
@@ -112,16 +159,23 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(self, inputs: list[Any], read: Callable[[Any], Prompt], params: Params) -> list[Generation]:
+    def __repr__(self) -> str:
+        return f"LLM({self._builder.config.model!r})"
+
+    def _rows(self) -> dict[str, str]:
+        return engine_facts(self._builder.config, self._builder.info, self._frontend.load)
+
+    def _prepare(
+        self, inputs: list[Any], read: Callable[[Any], Prompt], params: Params, lora_request: Adapters
+    ) -> list[Generation]:
         """Checks every input before any of them runs."""
         params = self.get_default_sampling_params() if params is None else params
-        each = params if isinstance(params, Sequence) else [params] * len(inputs)
-        if len(each) != len(inputs):
-            raise ValueError(f"there are {len(inputs)} prompts but {len(each)} sampling_params")
-        generations = []
-        for number, (item, item_params) in enumerate(zip(inputs, each, strict=True)):
+        each, wished = _for_each(inputs, "sampling_params", params), _for_each(inputs, "lora_request", lora_request)
+        adapters, generations = self._adapters.get_all(wished), []
+        for number, (item, item_params, adapter) in enumerate(zip(inputs, each, adapters, strict=True)):
             try:
-                generations.append(self._frontend.prepare(str(next(self._request_numbers)), read(item), item_params))
+                prompt = read(item)._replace(adapter=adapter)
+                generations.append(self._frontend.prepare(str(next(self._request_numbers)), prompt, item_params))
             except ValueError as error:
                 raise ValueError(f"prompt {number}: {error}" if len(inputs) > 1 else str(error)) from None
         return generations
@@ -157,6 +211,27 @@ class LLM:
 def _shut_down(close_engine: Callable[[], None], frontend: Frontend) -> None:
     frontend.receive(EngineError("this LLM has been closed"))
     close_engine()
+
+
+def _for_each(inputs: list[Any], name: str, given: Any) -> Sequence[Any]:
+    each = given if isinstance(given, Sequence) and not isinstance(given, str) else [given] * len(inputs)
+    if len(each) != len(inputs):
+        raise ValueError(f"there are {len(inputs)} prompts but {len(each)} {name}")
+    return each
+
+
+def _weights(given: Any) -> str | dict[str, np.ndarray]:
+    if isinstance(given, str | os.PathLike):
+        # Workers keep the working directory that they started in.
+        path = Path(given).expanduser()
+        return str(path.absolute()) if path.exists() else os.fspath(given)
+    if not isinstance(given, Mapping):
+        raise ValueError(f"update_weights takes a folder, a hub name or a dict of arrays, not a {type(given).__name__}")
+    for name, array in given.items():
+        if not (isinstance(name, str) and hasattr(array, "__array__")):
+            raise ValueError(f"{name!r} must name an array as a checkpoint does, such as model.norm.weight")
+    # By way of the host, any sharding reaches any other with no program to compile.
+    return {name: np.asarray(array) for name, array in given.items()}
 
 
 def _prompts(prompts: Any) -> list[Any]:

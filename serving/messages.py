@@ -1,10 +1,12 @@
 """What crosses the engine's boundary: token ids, pixels and settings in, token ids and logprobs out."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshserve.model.adapters.adapter import Adapter
 from meshserve.serving.sampling_params import SamplingParams
 
 
@@ -54,6 +56,8 @@ class TokenRequest:
     cache_salt: bytes = b""
     # In the order of the prompt.
     images: tuple[PromptImage, ...] = ()
+    # Crosses the boundary without its layers, which the engine has been sent once.
+    adapter: Adapter | None = None
 
 
 class TokenScores(NamedTuple):
@@ -84,13 +88,30 @@ class Abort(NamedTuple):
     request_ids: list[int]
 
 
+class ForgetAdapter(NamedTuple):
+    """Requests that have been submitted keep it."""
+
+    digest: bytes
+
+
 class Trace(NamedTuple):
     """Starts a profile, or with no folder ends it."""
 
     folder: str | None
 
 
-Task = Trace
+class NewWeights(NamedTuple):
+    # A hub name, a folder, or arrays by their names in a checkpoint.
+    source: str | dict[str, np.ndarray]
+
+
+class Lend(NamedTuple):
+    """Gives a function in the engine's own process the model, and the cache's memory, until it returns."""
+
+    borrower: Callable[[Any], None]
+
+
+Task = Trace | NewWeights | Lend
 
 
 class Chore(NamedTuple):
@@ -110,7 +131,7 @@ class Shutdown(NamedTuple):
     pass
 
 
-Command = Vocabulary | Submit | Abort | Chore | Shutdown
+Command = Vocabulary | Adapter | ForgetAdapter | Submit | Abort | Chore | Shutdown
 
 
 class EngineLoad(NamedTuple):
@@ -152,3 +173,8 @@ class EngineInfo:
     attention: str
     num_pages: int
     page_size: int
+    # On the fullest device.
+    weight_bytes: int = 0
+    cache_bytes: int = 0
+    # The shapes of the weights that adapters may change.
+    adaptable: dict[str, tuple[int, int]] = field(default_factory=dict)

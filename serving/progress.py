@@ -10,9 +10,9 @@ from typing import NamedTuple
 from meshserve.serving.console import transfer_meter
 
 STARTING, LOADING, COMPILING, WAITING = "starting", "loading the model", "compiling", "waiting for the other ranks"
-IDLE = "idle"
+IDLE, TUNING = "idle", "tuning"
 # These have no progress to count, but the processor's time.
-_COMPUTING = STARTING, COMPILING
+_COMPUTING = STARTING, COMPILING, TUNING
 # Of a core. A process that is blocked still uses a little.
 _BUSY_SHARE = 0.1
 

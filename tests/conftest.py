@@ -57,3 +57,11 @@ def open_llm(tiny_model):
 def llm(open_llm):
     with open_llm() as shared:
         yield shared
+
+
+@pytest.fixture
+def count_compiles():
+    """Gives how many programs this process has compiled, or read from the compilation cache."""
+    from meshserve.serving.progress import Progress
+
+    return lambda: Progress.programs_compiled

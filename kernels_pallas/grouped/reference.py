@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -36,6 +37,29 @@ class XlaGroupedProduct:
             return y.at[rows].set(product, mode="drop")
 
         return lax.fori_loop(0, tile_counts.sum(), take_tile, jnp.zeros((len(x), weight.shape[1]), x.dtype))
+
+
+@dataclass(frozen=True)
+class DifferentiableGroupedProduct:
+    """In x alone. JAX cannot go back through a loop whose length is data, but the way back is a grouped product too."""
+
+    name = "XLA"
+
+    def __call__(self, x: Array, weight: Array, scale: Array | None, group_sizes: Array) -> Array:
+        return _differentiable(x, weight, scale, group_sizes)
+
+
+@jax.custom_vjp
+def _differentiable(x: Array, weight: Array, scale: Array | None, group_sizes: Array) -> Array:
+    return XlaGroupedProduct()(x, weight, scale, group_sizes)
+
+
+def _pull_back(frozen: tuple[Array, Array | None, Array], slope: Array) -> tuple[Array | None, ...]:
+    weight, scale, group_sizes = frozen
+    return XlaGroupedProduct()(slope, weight.mT, None if scale is None else scale.mT, group_sizes), None, None, None
+
+
+_differentiable.defvjp(lambda x, *frozen: (_differentiable(x, *frozen), frozen), _pull_back)
 
 
 def _multiply(x: Array, weight: Array, scale: Array | None) -> Array:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+import numpy as np
+
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.manifest import MANIFEST
 from meshserve.model.checkpoints.orbax_files import WEIGHTS, ChunkedTensor
 from meshserve.model.checkpoints.readers import Readers
 from meshserve.model.checkpoints.safetensors_files import list_safetensors
-from meshserve.model.checkpoints.tensors import RawTensor, StoredTensor, whole
+from meshserve.model.checkpoints.tensors import HostTensor, RawTensor, StoredTensor, whole
 from meshserve.model.checkpoints.torch_files import list_torch_tensors
 from meshserve.model.checkpoints.torch_pickle import ForbiddenPickle
 
@@ -56,6 +58,10 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]
     # Where an index says that each tensor is.
     indexed_files: Mapping[str, Path] = field(default_factory=dict)
+
+    @classmethod
+    def of_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Checkpoint":
+        return cls(HostTensor.file, {name: HostTensor(array) for name, array in arrays.items()})
 
     def find(self, *names: str) -> str:
         """The first of these names that is stored."""
@@ -122,6 +128,10 @@ def _read_index(folder: ModelFolder, name: str) -> dict[str, str]:
 def _require_inside(listing: Path, name: str) -> None:
     if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
         raise ValueError(f"{listing} names {name!r}, which is outside its folder; fetch it again")
+
+
+def list_tensors(file: Path) -> dict[str, RawTensor]:
+    return _list(_FORMATS["pt" if file.suffix == ".bin" else "safetensors"], file)
 
 
 def _list(format: _Format, file: Path) -> dict[str, RawTensor]:

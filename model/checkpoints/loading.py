@@ -4,7 +4,7 @@ import functools
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -37,12 +37,31 @@ def load_weights(model: Model, sources: list[Source], readers: Readers, host_byt
             while waiting and (not reading or sum(load.host_bytes for load in (*reading, waiting[0])) <= host_bytes):
                 reading.append(waiting.popleft())
                 reading[-1].start(readers)
-            arrays |= reading.popleft().finish(readers)
+            arrays |= reading.popleft().wait(readers).place()
+    return with_arrays(model, arrays)
 
-    def loaded(path: jax.tree_util.KeyPath, _: object) -> jax.Array:
-        return arrays[jax.tree_util.keystr(path[:-1], simple=True, separator=".")]
 
-    return jax.tree.map_with_path(loaded, model)
+def read_weights(sources: list[Source], readers: Readers) -> Iterator[dict[str, jax.Array]]:
+    """Reads all into host memory now. Each weight goes to its devices when it is taken."""
+    loads = deque(map(_Load, sources))
+    with readers.showing("Reading weights", sum(load.bytes_to_read for load in loads)):
+        for load in loads:
+            load.start(readers)
+        for load in loads:
+            load.wait(readers)
+    return (loads.popleft().place() for _ in sources)
+
+
+def arrays_of(model: nnx.Module) -> dict[str, jax.Array]:
+    return {_dotted(path): array for path, array in jax.tree.leaves_with_path(model)}
+
+
+def with_arrays(model: Model, arrays: dict[str, jax.Array]) -> Model:
+    return jax.tree.map_with_path(lambda path, _: arrays[_dotted(path)], model)
+
+
+def _dotted(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path[:-1], simple=True, separator=".")
 
 
 class _Load:
@@ -75,9 +94,12 @@ class _Load:
             self._copies += start_copy(part.tensor, targets, readers)
             first_row += part.dims[0].width
 
-    def finish(self, readers: Readers) -> dict[str, jax.Array]:
+    def wait(self, readers: Readers) -> Self:
         for copy in self._copies:
             readers.wait(copy)
+        return self
+
+    def place(self) -> dict[str, jax.Array]:
         path, declared = self._source.path, self._source.declared
         shards = [
             jax.device_put(block, device) for shard, block in self._blocks.items() for device in self._devices[shard]

@@ -52,7 +52,9 @@ class Source:
         return self.declared.dtype == FP8 and self.parts[0].tensor.dtype != FP8
 
 
-def untie_if_different(architecture: Architecture, checkpoint: Checkpoint, readers: Readers) -> Architecture:
+def untie_if_different(
+    architecture: Architecture, checkpoint: Checkpoint, readers: Readers, *, warn: bool = True
+) -> Architecture:
     """A head that was trained apart from the embedding is used, as transformers does, whatever the config says."""
     names = architecture.stored_names("embed_tokens.weight", Part(()))
     tied = [checkpoint.tensors[name] for name in names if name in checkpoint.tensors]
@@ -63,7 +65,8 @@ def untie_if_different(architecture: Architecture, checkpoint: Checkpoint, reade
     samples = [[_read_rows(tensor, run, readers) for run in (rows[:8], rows[-8:])] for tensor in tied]
     if all(np.allclose(a, b, rtol=2**-7, atol=1e-6) for a, b in zip(*samples, strict=True)):
         return architecture
-    logger.warning("config.json ties the head to the embedding, but %s differs from it. Using both.", names[1])
+    if warn:
+        logger.warning("config.json ties the head to the embedding, but %s differs from it. Using both.", names[1])
     return replace(architecture, config=replace(architecture.config, tied_head=False))
 
 
@@ -84,7 +87,9 @@ def _read_rows(tensor: StoredTensor, rows: range, readers: Readers) -> np.ndarra
     return target.array
 
 
-def find_sources(model: Decoder, architecture: Architecture, checkpoint: Checkpoint) -> list[Source]:
+def find_sources(
+    model: Decoder, architecture: Architecture, checkpoint: Checkpoint, *, warn: bool = True
+) -> list[Source]:
     sources = []
     for module_path, module in nnx.iter_modules(model):
         for attribute, weight in vars(module).items():
@@ -96,15 +101,22 @@ def find_sources(model: Decoder, architecture: Architecture, checkpoint: Checkpo
                 if weight.dtype == FP8 and not source.needs_quantizing:
                     assert isinstance(module, Fp8Linear)
                     sources.append(_scale_source(checkpoint, source, module))
-    used = {part.name for source in sources for part in source.parts}
-    unused = [name for name in checkpoint.tensors if name not in used and not _is_spare(name, architecture)]
-    if unused and model.is_first and model.is_last:
+    if warn and (unused := unused_tensors(model, sources, architecture, checkpoint)):
         logger.warning(
             "%s has %d tensors that config.json does not call for, such as %r. They are left out.",
             checkpoint.listing, len(unused), unused[0],
         )  # fmt: skip
     # In the order of the files, which is the order that storage reads ahead in.
     return sorted(sources, key=lambda source: _position(source.parts[0].tensor))
+
+
+def unused_tensors(
+    model: Decoder, sources: list[Source], architecture: Architecture, checkpoint: Checkpoint
+) -> list[str]:
+    """A stage of a pipeline cannot tell."""
+    used = {part.name for source in sources for part in source.parts}
+    names = checkpoint.tensors if model.is_first and model.is_last else ()
+    return [name for name in names if name not in used and not _is_spare(name, architecture)]
 
 
 def _is_spare(name: str, architecture: Architecture) -> bool:

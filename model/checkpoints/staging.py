@@ -1,4 +1,4 @@
-"""Makes a checkpoint's folder appear whole or not at all."""
+"""Makes a checkpoint's folder, or a file, appear whole or not at all."""
 
 import contextlib
 import fcntl
@@ -67,6 +67,13 @@ def staged(destination: Path, *, overwrite: bool) -> Iterator[Path]:
         finally:
             _put_back(old, destination)
             shutil.rmtree(workshop, ignore_errors=True)
+
+
+def replace_file(file: Path, contents: bytes) -> None:
+    draft = file.with_name(f".{file.name}.partial")
+    draft.write_bytes(contents)
+    _flush(draft)
+    draft.replace(file)
 
 
 def _put_back(old: Path, destination: Path) -> None:

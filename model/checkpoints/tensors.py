@@ -83,6 +83,28 @@ class RawTensor:
         out[...] = np.ndarray(self.shape, self.dtype, span, strides=strides)
 
 
+@dataclass(frozen=True)
+class HostTensor:
+    array: np.ndarray
+    # What messages call it.
+    file = Path("the mapping of arrays")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        def read(readers: Readers, out: np.ndarray) -> None:
+            out[...] = self.array[tuple(slice(run.start, run.stop) for run in box)]
+            readers.advance(out.nbytes)
+
+        yield Piece(self.file, box, read)
+
+
 def whole(shape: tuple[int, ...]) -> Box:
     return tuple(map(range, shape))
 

@@ -1,7 +1,8 @@
-"""Self-attention over the paged cache."""
+"""Self-attention over the paged cache, or without one for tuning."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from meshserve.kernels_pallas.dense import packed_attention
 from meshserve.kernels_pallas.paged import KVPages, PagedRows, ScoreRule, Store
 from meshserve.model.layers.config import DecoderConfig
-from meshserve.model.layers.linear import Linear
+from meshserve.model.layers.linear import Adapters, Linear
 from meshserve.model.layers.norm import RMSNorm
 from meshserve.model.layers.rope import Rotation
 from meshserve.model.layers.weight import Placement
@@ -28,8 +30,17 @@ class PagedBatch:
     # A padding token names a page past the end, so nothing is written for it.
     token_pages: Int[Array, " tokens"]
     rows: PagedRows
+    adapters: Adapters
     kernel: Callable[[Array, KVPages, PagedRows, ScoreRule], Array] = field(metadata={"static": True})
     store: Store | None = field(default=None, metadata={"static": True})
+
+
+class PackedBatch(NamedTuple):
+    """Whole sequences, end to end, which need no cache."""
+
+    positions: Int[Array, " tokens"]
+    adapters: Adapters
+    store: None = None
 
 
 class SelfAttention(nnx.Module):
@@ -43,21 +54,25 @@ class SelfAttention(nnx.Module):
         self.o_proj = Linear(queries, hidden, place, bias=config.output_bias)
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: KVPages, batch: PagedBatch
+        self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: KVPages, batch: PagedBatch | PackedBatch
     ) -> tuple[Float[Array, "tokens hidden"], KVPages]:
         if batch.store and not self.q_norm:
             # Cut apart here, each would be copied on its way into the kernel.
-            parts = [self.qkv_proj(x).reshape(len(x), -1, self.head_dim)]
+            parts = [self.qkv_proj(x, adapters=batch.adapters).reshape(len(x), -1, self.head_dim)]
         else:
-            parts = [part.reshape(len(x), -1, self.head_dim) for part in self.qkv_proj.each(x)]
+            parts = [part.reshape(len(x), -1, self.head_dim) for part in self.qkv_proj.each(x, batch.adapters)]
         if self.q_norm and self.k_norm:
             parts[:2] = self.q_norm(parts[0]), self.k_norm(parts[1])
         attended, cache = _on_each_device(self.mesh, self.rule)(parts, cache, rotate, batch)
-        return self.o_proj(attended.reshape(len(x), -1)), cache
+        return self.o_proj(attended.reshape(len(x), -1), adapters=batch.adapters), cache
 
 
 def _on_each_device(mesh: Mesh, rule: ScoreRule) -> Callable[..., tuple[Array, KVPages]]:
-    def attend(parts: list[Array], cache: KVPages, rotate: Rotation, batch: PagedBatch) -> tuple[Array, KVPages]:
+    def attend(
+        parts: list[Array], cache: KVPages, rotate: Rotation, batch: PagedBatch | PackedBatch
+    ) -> tuple[Array, KVPages]:
+        if isinstance(batch, PackedBatch):
+            return packed_attention(rotate(parts[0]), rotate(parts[1]), parts[2], batch.positions, rule), cache
         if batch.store:
             projected = jnp.concatenate(parts, axis=1)
             queries, cache = batch.store(projected, rotate, cache, batch.token_pages, batch.positions)

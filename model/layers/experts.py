@@ -10,7 +10,7 @@ from meshserve.kernels_pallas.grouped.product import GroupedProduct
 from meshserve.kernels_pallas.grouped.reference import XlaGroupedProduct
 from meshserve.model.layers.activations import activation
 from meshserve.model.layers.config import DecoderConfig, ExpertsConfig
-from meshserve.model.layers.linear import Linear
+from meshserve.model.layers.linear import Adapters, Linear
 from meshserve.model.layers.weight import Placement
 from meshserve.sharding.dims import split, unsplit
 from meshserve.sharding.mesh import MESH_AXIS, partition
@@ -31,7 +31,8 @@ class Experts(nnx.Module):
         self.gate_up_proj = Linear(hidden, {f"{e}.{part}_proj": inner for e in names for part in ("gate", "up")}, place)
         self.down_proj = Linear(inner, {f"{e}.down_proj": hidden for e in names}, place)
 
-    def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
+    def __call__(self, x: Float[Array, "tokens hidden"], adapters: Adapters) -> Float[Array, "tokens hidden"]:
+        """Experts take no adapters."""
         shares, chosen = lax.top_k(jax.nn.softmax(self.gate(x, jnp.float32)), self.config.per_token)
         if self.config.renormalized:
             shares /= shares.sum(axis=1, keepdims=True)

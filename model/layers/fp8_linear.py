@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
+from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -27,7 +28,7 @@ class Fp8Scheme:
 class Fp8Linear(Linear):
     def __init__(self, plain: Linear, scheme: Fp8Scheme) -> None:
         self.mesh, self.inputs, self.outputs, self.bias = plain.mesh, plain.inputs, plain.outputs, plain.bias
-        self.scheme = scheme
+        self.scheme, self.bank = scheme, nnx.data(None)
         self.product: Fp8Product = XlaFp8Product()
         self.weight = Placement(self.mesh, FP8).weight(*plain.weight.parts)
 

@@ -1,6 +1,7 @@
 """Matrix products. Weights are [out, in], as checkpoints store them."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,12 @@ from meshserve.kernels_pallas.cpu import cpu_product
 from meshserve.model.layers.weight import Part, Placement
 from meshserve.sharding.dims import Dim, stacked
 from meshserve.sharding.mesh import MESH_AXIS, partition, platform, sharding
+
+if TYPE_CHECKING:
+    from meshserve.model.adapters.banks import Bank
+
+# The slot that each token chooses in the layers' banks. None without LoRA.
+Adapters: TypeAlias = Int[Array, " tokens"] | None
 
 
 class Linear(nnx.Module):
@@ -35,21 +42,29 @@ class Linear(nnx.Module):
         self.mesh, self.inputs, self.outputs = place.mesh, inputs, tuple(dim for _, dim in named)
         self.weight = place.weight(*(Part((dim, inputs), name) for name, dim in named))
         self.bias = place.weight(*(Part((dim,), name) for name, dim in named)) if bias else None
+        self.bank: Bank | None = nnx.data(None)
 
-    def __call__(self, x: Float[Array, "tokens in"], dtype: DTypeLike | None = None) -> Float[Array, "tokens out"]:
+    def __call__(
+        self, x: Float[Array, "tokens in"], dtype: DTypeLike | None = None, *, adapters: Adapters = None
+    ) -> Float[Array, "tokens out"]:
         y = self._multiply(x, dtype or x.dtype)
+        if self.bank and adapters is not None:
+            y += jnp.concatenate(list(map(self._by_shard, self.bank(x, adapters))), axis=2).reshape(y.shape)
         return y if self.bias is None else y + self.bias[...]
 
-    def each(self, x: Float[Array, "tokens in"]) -> list[Float[Array, "tokens out"]]:
-        # Every device holds its share of each output, so the cut is made within each shard.
-        by_shard = self(x).reshape(len(x), len(self.outputs[0].runs), -1)
+    def each(self, x: Float[Array, "tokens in"], adapters: Adapters = None) -> list[Float[Array, "tokens out"]]:
         cuts = np.cumsum([dim.width for dim in self.outputs[:-1]])
-        return [part.reshape(len(x), -1) for part in jnp.split(by_shard, cuts, axis=2)]
+        parts = [part.reshape(len(x), -1) for part in jnp.split(self._by_shard(self(x)), cuts, axis=2)]
+        return list(map(jnp.add, parts, self.bank(x, adapters))) if self.bank and adapters is not None else parts
 
     @property
     def scale(self) -> Array | None:
         """What an FP8 weight is multiplied by."""
         return None
+
+    def _by_shard(self, y: Float[Array, "tokens out"]) -> Float[Array, "tokens shards width"]:
+        """Every device holds its share of each output, so outputs are cut and joined within each shard."""
+        return y.reshape(len(y), len(self.outputs[0].runs), -1)
 
     def _multiply(self, x: Float[Array, "tokens in"], dtype: DTypeLike) -> Float[Array, "tokens out"]:
         if platform(self.mesh) == "cpu":

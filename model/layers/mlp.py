@@ -3,7 +3,7 @@ from jaxtyping import Array, Float
 
 from meshserve.model.layers.activations import activation
 from meshserve.model.layers.config import DecoderConfig
-from meshserve.model.layers.linear import Linear
+from meshserve.model.layers.linear import Adapters, Linear
 from meshserve.model.layers.weight import Placement
 from meshserve.sharding.dims import split
 
@@ -15,9 +15,9 @@ class GatedMLP(nnx.Module):
         self.gate_up_proj = Linear(hidden, outputs, place, bias=config.mlp_bias, stored_fused=config.stored_fused)
         self.down_proj = Linear(inner, hidden, place, bias=config.mlp_bias)
 
-    def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
-        gate, up = self.gate_up_proj.each(x)
-        return self.down_proj(self.activate(gate) * up)
+    def __call__(self, x: Float[Array, "tokens hidden"], adapters: Adapters) -> Float[Array, "tokens hidden"]:
+        gate, up = self.gate_up_proj.each(x, adapters)
+        return self.down_proj(self.activate(gate) * up, adapters=adapters)
 
 
 class PlainMLP(nnx.Module):

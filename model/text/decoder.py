@@ -8,10 +8,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.paged import KVPages
-from meshserve.model.layers.attention import PagedBatch, SelfAttention
+from meshserve.model.layers.attention import PackedBatch, PagedBatch, SelfAttention
 from meshserve.model.layers.config import DecoderConfig
 from meshserve.model.layers.experts import Experts
-from meshserve.model.layers.linear import Embedding, Linear
+from meshserve.model.layers.linear import Adapters, Embedding, Linear
 from meshserve.model.layers.mlp import GatedMLP
 from meshserve.model.layers.norm import RMSNorm
 from meshserve.model.layers.page_groups import PageGroups
@@ -35,13 +35,13 @@ class DecoderLayer(nnx.Module):
     # Jitted so that layers of one kind are traced once. XLA inlines the calls.
     @jax.jit
     def __call__(
-        self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: KVPages, batch: PagedBatch
+        self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: KVPages, batch: PagedBatch | PackedBatch
     ) -> tuple[Float[Array, "tokens hidden"], KVPages]:
         with jax.named_scope("attention"):
             attended, cache = self.self_attn(self.input_layernorm(x), rotate, cache, batch)
             x += self.attention_output_norm(attended) if self.attention_output_norm else attended
         with jax.named_scope("mlp"):
-            mixed = self.mlp(self.mlp_input_norm(x))
+            mixed = self.mlp(self.mlp_input_norm(x), batch.adapters)
             return x + (self.mlp_output_norm(mixed) if self.mlp_output_norm else mixed), cache
 
 
@@ -104,8 +104,8 @@ class Head(nnx.Module):
         self.linear, self.cap = linear, cap
 
     @jax.named_scope("head")
-    def __call__(self, x: Float[Array, "rows hidden"]) -> Float[Array, "rows padded"]:
-        logits = self.linear(x, jnp.float32)
+    def __call__(self, x: Float[Array, "rows hidden"], adapters: Adapters = None) -> Float[Array, "rows padded"]:
+        logits = self.linear(x, jnp.float32, adapters=adapters)
         return self.cap * jnp.tanh(logits / self.cap) if self.cap else logits
 
 

@@ -93,6 +93,8 @@ class VisionConfig:
     stored_names: Callable[[str], list[str]]
     # Matches what the checkpoint holds as a matter of course, and the model does not read.
     spare_tensors: str
+    # Where the text model is among the modules of transformers' model, as PEFT needs to know.
+    text_module: str = "model"
     # The side of the squares of patches that are joined into one feature.
     merge: int = 1
     # None if the projector is a single linear layer.

@@ -65,6 +65,7 @@ def read_config(stored: StoredConfig, processor: StoredConfig) -> VisionConfig:
         StoredConfig(nested_text_config(stored) | {"tie_word_embeddings": stored.get("tie_word_embeddings", False)}),
         lambda name: renamed(name, _PREFIXES),
         spare_tensors=r"\.position_ids$",
+        text_module="model.text_model",
         merge=merge,
         projector_activation=None,
         projector_bias=False,

@@ -48,11 +48,12 @@ class Client:
         prompt: Input,
         sampling_params: SamplingParams | None = None,
         *,
+        model: str | None = None,
         request_id: str | None = None,
         timeout: float | None = None,
     ) -> RequestOutput:
-        """Completes one prompt or answers one conversation."""
-        request = _request(prompt, sampling_params, request_id)
+        """Completes one prompt or answers one conversation. `model` names one of the server's adapters."""
+        request = _request(prompt, sampling_params, request_id, model)
         with _python_errors():
             response = self._stub.Generate(request, timeout=timeout, metadata=self._metadata)
         return wire.result_from_wire(response, request.prompt or None, list(response.prompt_token_ids))
@@ -62,11 +63,12 @@ class Client:
         prompt: Input,
         sampling_params: SamplingParams | None = None,
         *,
+        model: str | None = None,
         request_id: str | None = None,
         timeout: float | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Like `generate`, with each result holding only what is new. Closing the stream cancels the request."""
-        request = _request(prompt, sampling_params, request_id)
+        request = _request(prompt, sampling_params, request_id, model)
         call = self._stub.GenerateStream(request, timeout=timeout, metadata=self._metadata)
         prompt_token_ids: list[int] = []
         try:
@@ -107,10 +109,12 @@ class Client:
         self.close()
 
 
-def _request(prompt: Input, params: SamplingParams | None, request_id: str | None) -> pb.GenerateRequest:
+def _request(
+    prompt: Input, params: SamplingParams | None, request_id: str | None, model: str | None
+) -> pb.GenerateRequest:
     sampling = None if params is None else wire.params_to_wire(params)
     try:
-        return pb.GenerateRequest(request_id=request_id, sampling=sampling, **_prompt_fields(prompt))
+        return pb.GenerateRequest(request_id=request_id, model=model, sampling=sampling, **_prompt_fields(prompt))
     except TypeError as error:
         raise ValueError(
             f'a prompt must be a string, {{"prompt_token_ids": [...]}} or a conversation: {error}'

@@ -1,5 +1,7 @@
 """The server's own flags."""
 
+import contextlib
+import json
 import math
 import os
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ class ServerConfig:
     port: int | None = option(None, f"for HTTP; 0 picks a free one (default: {HTTP_PORT})")
     grpc_port: int | None = option(None, f"0 picks a free one (default: {GRPC_PORT})")
     served_model_name: tuple[str, ...] = option((), "names that requests may call the model (default: MODEL)")
+    lora_modules: tuple[str, ...] = option((), "adapters as NAME=PATH, which requests choose by their model")
     api_key: tuple[str, ...] = option(
         (), f"keys, one of which every request must bring (default: ${_KEY_VARIABLES[0]})"
     )
@@ -64,3 +67,22 @@ class ServerConfig:
         self.api_key = tuple(key.strip() for key in keys)
         if not all(self.api_key):
             raise ValueError("the API key is empty")
+
+    def adapter_paths(self, model: str) -> dict[str, str]:
+        paths: dict[str, str] = {}
+        for name, path in map(_name_and_path, self.lora_modules):
+            if name in (*paths, *(self.served_model_name or [model])):
+                raise ValueError(f"--lora-modules has the name {name!r}, which is taken")
+            paths[name] = path
+        return paths
+
+
+def _name_and_path(text: str) -> tuple[str, str]:
+    """Also takes vLLM's {"name": ..., "path": ...}."""
+    with contextlib.suppress(ValueError):
+        match (
+            json.loads(text) if text.startswith("{") else dict(zip(("name", "path"), text.split("=", 1), strict=True))
+        ):
+            case {"name": str(name), "path": str(path)} if name and path:
+                return name, path
+    raise ValueError(f"each of --lora-modules must be NAME=PATH, not {text!r}")

@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 from grpc.aio import ServicerContext
 
+from meshserve.model.adapters.adapter import Adapter
 from meshserve.proto import generate_pb2 as pb
 from meshserve.proto import generate_pb2_grpc
 from meshserve.serving.api import wire
@@ -58,6 +59,7 @@ class GenerateService(generate_pb2_grpc.GenerateServiceServicer):
             used_pages=load.pages_in_use,
             running_sequences=load.running,
             waiting_sequences=load.waiting,
+            adapters=self._service.adapters,
         )
 
     async def _respond(
@@ -71,7 +73,9 @@ class GenerateService(generate_pb2_grpc.GenerateServiceServicer):
         """gRPC cancels this when the client hangs up or the deadline passes."""
         usage, slow_part = pb.Usage(), _slow_part(request)
         started = self._service.call(
-            lambda frontend: _prepare(frontend, request), streaming=streaming, slow_part=slow_part
+            lambda frontend: _prepare(frontend, request, self._service.adapter_for(request.model)),
+            streaming=streaming,
+            slow_part=slow_part,
         )
         async with _statuses(context), started as call:
             async for _, result in call:
@@ -123,7 +127,7 @@ def _slow_part(request: pb.GenerateRequest) -> str | None:
     return SCHEMAS if request.sampling.HasField("structured_outputs") else None
 
 
-def _prepare(frontend: Frontend, request: pb.GenerateRequest) -> list[Generation]:
+def _prepare(frontend: Frontend, request: pb.GenerateRequest, adapter: Adapter | None) -> list[Generation]:
     given = [name for name in ("prompt", "prompt_token_ids", "messages") if getattr(request, name)]
     if not given:
         raise ValueError("the prompt is empty: set one of prompt, prompt_token_ids and messages")
@@ -141,5 +145,5 @@ def _prepare(frontend: Frontend, request: pb.GenerateRequest) -> list[Generation
         prompt = builder.prompt(
             {given[0]: getattr(request, given[0]), "multi_modal_data": {"image": [*request.images]}}
         )
-    prompt = prompt._replace(cache_salt=request.cache_salt)
+    prompt = prompt._replace(cache_salt=request.cache_salt, adapter=adapter)
     return [frontend.prepare(request.request_id or uuid.uuid4().hex, prompt, params)]

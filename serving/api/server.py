@@ -13,6 +13,7 @@ from meshserve.serving.api.service import FAILED, READY, STOPPING, Service
 from meshserve.serving.cluster.coordinator import Coordinator, Message, RankSays
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.frontend import Frontend
+from meshserve.serving.inputs.adapters import read_adapter, require_fit
 from meshserve.serving.inputs.requests import RequestBuilder
 from meshserve.serving.inputs.tokenizer import Tokenizer
 from meshserve.serving.messages import EngineError, EngineInfo, RequestsLost, StepReport
@@ -23,10 +24,11 @@ logger = logging.getLogger(__name__)
 
 def serve(config: EngineConfig, server_config: ServerConfig) -> None:
     """Returns after SIGINT or SIGTERM. Raises EngineError if the engine fails."""
-    folder = config.open_folder()
+    folder, paths = config.open_folder(), server_config.adapter_paths(config.model)
+    adapters = {name: read_adapter(name, path, config) for name, path in paths.items()}
 
     async def run() -> None:
-        await _Server(config, folder, Service(server_config, config.model)).run()
+        await _Server(config, folder, Service(server_config, config.model, adapters)).run()
 
     # Unlike asyncio.run, this does not wait for a thread that is still reading the tokenizer or a schema.
     asyncio.new_event_loop().run_until_complete(run())
@@ -92,6 +94,8 @@ class _Server:
                 ):
                     service.phase = phase
                 case EngineInfo() if service.phase != STOPPING:
+                    for name, adapter in service.adapters.items():
+                        require_fit(name, adapter, self._config, message)
                     await self._open(
                         Frontend(RequestBuilder(self._config, self._folder, tokenizer, message), engine.send)
                     )

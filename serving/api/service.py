@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import logging
 import operator
+import reprlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from meshserve.model.adapters.adapter import Adapter
 from meshserve.serving.api.config import ServerConfig
 from meshserve.serving.api.keys import ApiKeys
 from meshserve.serving.api.metrics import Metrics
@@ -40,6 +42,10 @@ def slow_part_of(messages: list[Any]) -> str | None:
 
 class QueueFull(Exception):
     """The request is sound, and may be sent again later."""
+
+
+class UnknownModel(ValueError):
+    pass
 
 
 class _Share(NamedTuple):
@@ -102,8 +108,8 @@ class Call:
 class Service:
     """Lives on the event loop's thread."""
 
-    def __init__(self, config: ServerConfig, model: str) -> None:
-        self.config, self.model = config, model
+    def __init__(self, config: ServerConfig, model: str, adapters: dict[str, Adapter]) -> None:
+        self.config, self.model, self.adapters = config, model, adapters
         self.model_names = config.served_model_name or (model,)
         self.keys, self.metrics = ApiKeys(config.api_key), Metrics(self.model_names[0])
         self.phase = "starting"
@@ -117,6 +123,12 @@ class Service:
 
     async def in_a_thread(self, slow_part: str | None, work: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._threads.get(slow_part or ""), work, *arguments)
+
+    def adapter_for(self, model: str | None) -> Adapter | None:
+        """None for the model itself."""
+        if model and model not in (names := (*self.model_names, *self.adapters)):
+            raise UnknownModel(f"model {reprlib.repr(model)} does not exist; this server has {', '.join(names)}")
+        return self.adapters.get(model or "")
 
     def ready(self) -> Frontend:
         if self.phase in (STOPPING, FAILED):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from meshserve.model.adapters import adapter
 from meshserve.serving import messages, progress
 from meshserve.serving.cluster import messages as control
 from meshserve.serving.constraints.params import StructuredOutputsParams
@@ -15,7 +16,7 @@ _PLAIN = {type(None), bool, int, float, str}
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, frozenset)}
 _RECORDS: dict[str, Any] = {
     name: kind
-    for module in (messages, progress, control, orders)
+    for module in (adapter, messages, progress, control, orders)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, tuple)
 }

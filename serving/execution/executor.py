@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,8 +15,9 @@ from meshserve.serving.execution.handoff import Handoff
 from meshserve.serving.execution.orders import Forward, Outcome, ReadOut
 from meshserve.serving.execution.runtime import trace
 from meshserve.serving.execution.stage import Stage
-from meshserve.serving.messages import Task
-from meshserve.serving.progress import COMPILING
+from meshserve.serving.execution.updates import WeightUpdates
+from meshserve.serving.messages import Lend, NewWeights, Task, Trace
+from meshserve.serving.progress import COMPILING, TUNING
 
 # Waits for a step. Steps must be waited for in order.
 Pending = Callable[[], list[Outcome]]
@@ -23,11 +25,17 @@ Pending = Callable[[], list[Outcome]]
 
 class Executor:
     def __init__(
-        self, stages: list[Stage | None], handoffs: list[Handoff], buckets: Buckets, team: Team, reporter: int
+        self,
+        stages: list[Stage | None],
+        handoffs: list[Handoff],
+        buckets: Buckets,
+        team: Team,
+        reporter: int,
+        updates: WeightUpdates,
     ) -> None:
         """A stage that is on other hosts is None. `reporter` is the team's first member that has the last stage."""
         self.stages = [stage for stage in stages if stage]
-        self._all_stages, self._handoffs, self._buckets = stages, handoffs, buckets
+        self._all_stages, self._handoffs, self._buckets, self._updates = stages, handoffs, buckets, updates
         self._team, self._reporter, self._progress = team, reporter, team.progress
         # The draft model's executor, and whether this is one.
         self.draft: Executor | None = None
@@ -86,13 +94,17 @@ class Executor:
     def do(self, task: Task) -> str | None:
         """With no step in flight. Gives the reason if any rank has refused it."""
         self._team.lead(task)
-        refusal = None
-        with self._progress.during("recording a profile"):
-            try:
-                trace(task.folder)
-            except (OSError, RuntimeError) as error:
-                refusal = f"the profile cannot be recorded: {error}"
-        return next(filter(None, self._team.gather(refusal)), None)
+        match task:
+            case Trace(folder):
+                with self._progress.during("recording a profile"):
+                    return self._attempt(lambda: trace(folder), "the profile cannot be recorded")[1]
+            case NewWeights():
+                with self._progress.during("updating the weights"):
+                    return self._update_weights(task)
+            case Lend(borrower):
+                with self._progress.during(TUNING):
+                    self.stages[0].lend(borrower)
+                    return None
 
     def warm_up(self) -> None:
         """After this, no request causes a compile."""
@@ -109,6 +121,21 @@ class Executor:
         self._team.gather(None)
         if self.draft:
             self.draft.warm_up()
+
+    def _update_weights(self, task: NewWeights) -> str | None:
+        read, refusal = self._attempt(lambda: self._updates.read(task, self._progress), "the old weights stay")
+        for stage, weights in () if refusal else zip(self.stages, read, strict=True):
+            stage.replace_weights(weights)
+        return refusal
+
+    def _attempt(self, work: Callable[[], Any], consequence: str) -> tuple[Any, str | None]:
+        """Its result, and the first refusal on any rank."""
+        result = refusal = None
+        try:
+            result = work()
+        except (ValueError, OSError, RuntimeError, MemoryError) as error:
+            refusal = f"{consequence}: {error}"
+        return result, next(filter(None, self._team.gather(refusal)), None)
 
     def close(self) -> None:
         self._finished = None

@@ -48,7 +48,8 @@ class Entry(NamedTuple):
             table, context_lens, query_starts = batch.rows
             rows = PagedRows(pad(table), pad(context_lens), pad(query_starts, mode="edge"))
             pages = pad(batch.token_pages, constant_values=num_pages)
-            return replace(batch, positions=pad(batch.positions), token_pages=pages, rows=rows)
+            positions, adapters = jax.tree.map(pad, (batch.positions, batch.adapters))
+            return replace(batch, positions=positions, token_pages=pages, rows=rows, adapters=adapters)
 
         return Entry(pad(self.x), jax.tree.map(pad, self.rotation), list(map(pad_batch, self.batches)))
 
@@ -73,10 +74,11 @@ class ForwardPass:
 
     def enter(self, state: ModelState, model: Decoder, source: Array | None, packed: Array) -> tuple[ModelState, Entry]:
         step, page_tables, batches = self.layout.fields(packed), [], []
+        adapters = step.adapters if self.layout.has_adapters else None
         for table, pages in zip(state.page_tables, step.token_pages.reshape(self.layout.groups, -1), strict=True):
             page_tables.append(table.at[step.token_slots, step.positions // self.page_size].set(pages, mode="drop"))
             rows = PagedRows(page_tables[-1][step.row_slots], step.context_lens, step.query_starts)
-            batches.append(PagedBatch(step.positions, pages, rows, self.kernel, self.store))
+            batches.append(PagedBatch(step.positions, pages, rows, adapters, self.kernel, self.store))
         x = _embedded(model, step, source, state.features) if model.is_first else source
         assert x is not None
         # XLA would otherwise work out the sines again in every layer, for every head.

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshserve.model.adapters.adapter import Adapter
+
 
 class SlotSetup(NamedTuple):
     slot: int
@@ -28,6 +30,8 @@ class Forward(NamedTuple):
     packed: np.ndarray
     setups: list[SlotSetup]
     tiles: list[TileBatch]
+    # By slot, those to write first.
+    adapters: dict[int, Adapter]
     # Whether it is for the draft model.
     drafts: bool = False
 
@@ -35,7 +39,7 @@ class Forward(NamedTuple):
 class Rows(NamedTuple):
     """Positions whose logits are needed."""
 
-    # Each one's index among the step's tokens, and below it the slot that keeps its token.
+    # Each one's index among the step's tokens, below it the slot that keeps its token, and last its adapter's.
     picked: np.ndarray
     scored: bool
     # The tokens that stand there, in a prompt. None to choose them.

@@ -25,6 +25,8 @@ class StepFields(NamedTuple):
     token_pages: Any
     # Empty for a text model.
     feature_rows: Any
+    # Empty without LoRA.
+    adapters: Any
     row_slots: Any
     context_lens: Any
     query_starts: Any
@@ -35,12 +37,13 @@ class StepLayout(NamedTuple):
     rows: int
     groups: int
     has_images: bool
+    has_adapters: bool
 
     @classmethod
     def of(cls, step: str, tokens: int, capacity: Capacity) -> "StepLayout":
         """A prefill step has a row for each chunk, and a decode step one for each token."""
         rows = tokens if step == "decode" else min(tokens, capacity.max_sequences)
-        return cls(tokens, rows, len(capacity.windows), capacity.tile_features > 0)
+        return cls(tokens, rows, len(capacity.windows), capacity.tile_features > 0, capacity.adapter_slots > 0)
 
     @property
     def size(self) -> int:
@@ -51,7 +54,7 @@ class StepLayout(NamedTuple):
 
     @property
     def _offsets(self) -> list[int]:
-        sizes = [self.tokens * count for count in (1, 1, 1, self.groups, self.has_images)]
+        sizes = [self.tokens * count for count in (1, 1, 1, self.groups, self.has_images, self.has_adapters)]
         sizes += [self.rows, self.rows, self.rows + 1]
         return [0, *itertools.accumulate(sizes)]
 
@@ -70,6 +73,8 @@ def pack_step(plan: StepPlan, step: str, size: int, capacity: Capacity) -> np.nd
     views.feature_rows[:] = TEXT
     for token_indices, rows in plan.images.features:
         views.feature_rows[token_indices] = rows
+    if layout.has_adapters:
+        views.adapters[:count] = [c.sequence.adapter_slot for c in plan.chunks for _ in range(c.start, c.end)]
 
     starts = np.arange(count + 1) if step == "decode" else np.cumsum([0, *(c.end - c.start for c in plan.chunks)])
     views.query_starts[: len(starts)], views.query_starts[len(starts) :] = starts, count

@@ -41,7 +41,9 @@ class Runner:
         packed, tiles = pack_step(plan, step, size, self.capacity), self._tile_batches(plan.images.tiles)
         setups = list(map(self._set_up_slot, plan.admitted))
         self._steps += 1
-        self.executor.forward(Forward(self._steps, step, size, packed, setups, tiles, self.executor.drafts))
+        self.executor.forward(
+            Forward(self._steps, step, size, packed, setups, tiles, plan.adapters, self.executor.drafts)
+        )
 
     def read_out(self, plan: StepPlan, allowed: Mapping[int, list[np.ndarray]]) -> PendingStep:
         """Turns the model's output into tokens and scores.
@@ -93,9 +95,11 @@ class Runner:
         return Rows(picked, scored=True, token_ids=np.array(next_ids + [0] * (picked.shape[1] - len(rows)), np.int32))
 
     def _picked(self, rows: list[Row], slots: list[int]) -> np.ndarray:
-        picked = np.zeros((2, self._buckets.for_rows(len(rows))), np.int32)
+        picked = np.zeros((3, self._buckets.for_rows(len(rows))), np.int32)
         picked[0, : len(rows)] = [token_index for _, _, token_index in rows]
         picked[1, : len(slots)], picked[1, len(slots) :] = slots, self._no_slot
+        if self.capacity.adapter_slots:
+            picked[2, : len(rows)] = [chunk.sequence.adapter_slot for chunk, _, _ in rows]
         return picked
 
 

@@ -1,12 +1,18 @@
 """One stage's weights, state and programs. Nothing here waits for the devices."""
 
+from collections.abc import Callable, Iterable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from meshserve.model.adapters.banks import with_banks
+from meshserve.model.checkpoints.loading import arrays_of, with_arrays
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.constraints.masks import allowing_all
+from meshserve.serving.execution.adapters import AdapterBanks
 from meshserve.serving.execution.buckets import Buckets
 from meshserve.serving.execution.orders import Forward, Outcome, Rows, SlotSetup
 from meshserve.serving.execution.programs import Programs
@@ -18,9 +24,9 @@ from meshserve.sharding.mesh import sharding
 class Stage:
     def __init__(self, model: Decoder, steps: Steps, buckets: Buckets, progress: Progress) -> None:
         self.programs, self._steps = Programs(steps, buckets, progress), steps
-        self.weights, self._head_weights, self._vision_weights = map(jax.tree.leaves, (model, model.head, model.vision))
-        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding), steps.state_shapes)
-        self._model_state, self._last_tokens, self._history = zeros
+        self._model, self._adapters = model, AdapterBanks(model, steps.capacity)
+        self._flatten_weights()
+        self._model_state, self._last_tokens, self._history = _zeros(steps.state_shapes)
         # By size, masks that allow everything, which stay on the devices.
         self._no_masks: dict[int, Array] = {}
 
@@ -30,6 +36,10 @@ class Stage:
 
     def forward(self, order: Forward, incoming: Array | None) -> Array:
         """Takes the hidden states of the stage before, and gives its own. The last gives only something to wait for."""
+        for slot, adapter in order.adapters.items():
+            self._adapters.write(slot, adapter.layers)
+        if order.adapters:
+            self._flatten_weights()
         for setup in order.setups:
             self._set_up_slot(setup)
         for batch in order.tiles if self._steps.is_first else ():
@@ -56,10 +66,30 @@ class Stage:
             )
         return Outcome(token_ids, [*self.programs.get("score", size)(logits, token_ids)] if rows.scored else [])
 
+    def replace_weights(self, new: Iterable[dict[str, Array]]) -> None:
+        """One at a time, so that the devices never hold the model twice."""
+        arrays = arrays_of(self._model)
+        for path, array in (item for placed in new for item in placed.items()):
+            arrays[path].delete()
+            arrays[path] = array
+        self._model = with_arrays(self._model, arrays)
+        self._flatten_weights()
+
+    def lend(self, borrower: Callable[[Decoder], None]) -> None:
+        """On a GPU the cache has all the memory that is left, so it is given up meanwhile."""
+        for pool in jax.tree.leaves(self._model_state.caches):
+            pool.delete()
+        borrower(self._model)
+        self._model_state = self._model_state._replace(caches=_zeros(self._steps.state_shapes.model.caches))
+
     def close(self) -> None:
         for array in jax.tree.leaves((self.weights, self.state, self._no_masks)):
             if not array.is_deleted():
                 array.delete()
+
+    def _flatten_weights(self) -> None:
+        model = with_banks(self._model, self._adapters.banks)
+        self.weights, self._head_weights, self._vision_weights = map(jax.tree.leaves, (model, model.head, model.vision))
 
     def _set_up_slot(self, setup: SlotSetup) -> None:
         slot = np.int32(setup.slot)
@@ -77,3 +107,7 @@ class Stage:
             placed = sharding(self._steps.mesh)
             self._no_masks[size] = jax.make_array_from_callback(masks.shape, placed, masks.__getitem__)
         return self._no_masks[size]
+
+
+def _zeros(shapes: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding), shapes)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from meshserve.kernels_pallas.paged import PagedAttention
+from meshserve.model.adapters.banks import adaptable_shapes
 from meshserve.model.architecture import Architecture, read_architecture
 from meshserve.model.checkpoints.checkpoint import open_checkpoint
 from meshserve.model.checkpoints.dummy import random_weights
@@ -26,6 +27,7 @@ from meshserve.serving.execution.runner import Runner
 from meshserve.serving.execution.runtime import start_jax
 from meshserve.serving.execution.stage import Stage
 from meshserve.serving.execution.steps import Steps
+from meshserve.serving.execution.updates import WeightUpdates
 from meshserve.serving.messages import EngineInfo
 from meshserve.serving.planning.devices import GIB, Device
 from meshserve.serving.planning.needs import bytes_per_device, encoder_batch
@@ -82,11 +84,11 @@ def start_runner(config: EngineConfig, folder: ModelFolder, team: Team) -> tuple
             runner.executor.draft, runner.draft.executor.drafts = runner.draft.executor, True
 
     stage = max(runner.executor.stages, key=lambda stage: bytes_per_device(stage.weights))
+    weight_bytes, cache_bytes = map(bytes_per_device, (stage.weights, stage.state.model.caches))
     logger.info(
         "Loaded %s in %.1f s, as %s on %d x %s. On each: %.2f GiB of weights, %.2f GiB of KV cache (%s tokens).",
         config.model, time.monotonic() - started, dtype, len(own_devices), device.name,
-        bytes_per_device(stage.weights) / GIB, bytes_per_device(stage.state.model.caches) / GIB,
-        f"{capacity.cache_tokens:,}",
+        weight_bytes / GIB, cache_bytes / GIB, f"{capacity.cache_tokens:,}",
     )  # fmt: skip
     return runner, EngineInfo(
         vocab_size=architecture.config.vocab_size,
@@ -97,6 +99,9 @@ def start_runner(config: EngineConfig, folder: ModelFolder, team: Team) -> tuple
         attention=attention.name,
         num_pages=capacity.num_pages,
         page_size=capacity.page_size,
+        weight_bytes=weight_bytes,
+        cache_bytes=cache_bytes,
+        adaptable={name: shape for model in served.declared for name, shape in adaptable_shapes(model).items()},
     )
 
 
@@ -155,4 +160,5 @@ def _load(
     meshes, width = [stage.place.mesh for stage in declared], architecture.config.hidden_size
     handoffs = [Handoff(*ends, width, declared[0].place.dtype) for ends in itertools.pairwise(meshes)]
     reporter = meshes[-1].devices.flat[0].process_index if team.size > 1 else 0
-    return Runner(architecture, capacity, buckets, Executor(stages, handoffs, buckets, team, reporter))
+    updates = WeightUpdates(config, architecture, _own(declared))
+    return Runner(architecture, capacity, buckets, Executor(stages, handoffs, buckets, team, reporter, updates))

@@ -14,6 +14,7 @@ from jax.stages import Lowered
 from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.paged import PagedAttention
+from meshserve.model.adapters.banks import declare_banks, with_banks
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.constraints.masks import mask_words
 from meshserve.serving.execution import sampler
@@ -40,6 +41,7 @@ class Steps:
     """Lowers each program from shapes alone, so it needs neither weights nor a device to run on."""
 
     def __init__(self, model: Decoder, attention: PagedAttention, capacity: Capacity, max_logprobs: int) -> None:
+        model = with_banks(model, declare_banks(model, capacity.adapter_slots, capacity.adapter_rank))
         self._attention, self.capacity, self.mesh = attention, capacity, model.place.mesh
         self.model, self.interpreted = model, attention.interpreted
         self.vocab_size = model.config.vocab_size
@@ -106,15 +108,15 @@ class Steps:
 
     def pick(self, rows: int) -> Lowered:
         def pick(last_tokens: Array, head_weights: list[Array], hidden: Array, packed: Array) -> tuple[Array, ...]:
-            token_indices, slots = packed
-            logits = jax.tree.unflatten(self._head_structure, head_weights)(hidden[token_indices])
+            token_indices, slots, adapters = packed
+            logits = jax.tree.unflatten(self._head_structure, head_weights)(hidden[token_indices], adapters)
             in_vocabulary = jnp.arange(self._head_size) < self.vocab_size
             token_ids = jnp.argmax(jnp.where(in_vocabulary, logits, -jnp.inf), axis=1).astype(jnp.int32)
             return last_tokens.at[slots].set(token_ids, mode="drop"), token_ids, logits
 
         state, last_tokens, _ = self.state_shapes
         gives = last_tokens, self._shape(rows), self._logits(rows)
-        return lower(pick, last_tokens, self._head_weights, state.hidden, self._shape(2, rows), gives=gives)
+        return lower(pick, last_tokens, self._head_weights, state.hidden, self._shape(3, rows), gives=gives)
 
     def sample(self, rows: int) -> Lowered:
         def sample(

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from meshserve.model.adapters.adapter import Adapter
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.vision.families import read_vision_config
 from meshserve.serving import checks
@@ -43,6 +44,7 @@ class Prompt(NamedTuple):
     token_ids: list[int]
     cache_salt: str | None = None
     images: tuple[PromptImage, ...] = ()
+    adapter: Adapter | None = None
 
 
 class Settings(NamedTuple):
@@ -61,7 +63,7 @@ class RequestBuilder:
     def __init__(
         self, config: EngineConfig, folder: ModelFolder, tokenizer: Tokenizer | None, info: EngineInfo
     ) -> None:
-        self.tokenizer, self.info, self._max_logprobs = tokenizer, info, config.max_logprobs
+        self.tokenizer, self.info, self.config = tokenizer, info, config
         vision = read_vision_config(folder)
         self._images = ImagePrompts(vision.tiling, tokenizer, config, info) if vision else None
         ends = _eos_token_ids(folder, tokenizer, vision.tiling.end_of_turn if vision else None)
@@ -130,7 +132,11 @@ class RequestBuilder:
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         salt = hashlib.sha256(ascii(prompt.cache_salt).encode()).digest()[:16] if prompt.cache_salt else b""
-        shared = TokenRequest(0, prompt.token_ids, params, 0, max_tokens, stop_ids, constraints, salt, prompt.images)
+        if prompt.adapter:
+            salt = hashlib.sha256(prompt.adapter.digest + salt).digest()[:16]
+        shared = TokenRequest(
+            0, prompt.token_ids, params, 0, max_tokens, stop_ids, constraints, salt, prompt.images, prompt.adapter
+        )
         return [
             dataclasses.replace(shared, id=next(self._ids), params=sample, seed=_sample_seed(seed, index))
             for index, sample in enumerate([params] + [unscored] * (params.n - 1))
@@ -217,8 +223,8 @@ class RequestBuilder:
         self.check_in_vocabulary("logit_bias", params.logit_bias)
         self.check_in_vocabulary("allowed_token_ids", params.allowed_token_ids)
         for name in ("logprobs", "prompt_logprobs"):
-            if (getattr(params, name) or 0) > self._max_logprobs:
-                raise ValueError(f"{name} is {getattr(params, name)}, but max_logprobs is {self._max_logprobs}")
+            if (getattr(params, name) or 0) > self.config.max_logprobs:
+                raise ValueError(f"{name} is {getattr(params, name)}, but max_logprobs is {self.config.max_logprobs}")
         if params.stop:
             self.require_tokenizer("stop")
 

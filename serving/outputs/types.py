@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+from meshserve.serving.outputs.tables import ShownAsTable
+
+# Of a long prompt, a table shows only the end.
+_PROMPT_CHARACTERS = 500
+
 
 @dataclass
 class Logprob:
@@ -12,7 +17,7 @@ class Logprob:
 
 
 @dataclass
-class CompletionOutput:
+class CompletionOutput(ShownAsTable):
     """One sample of a prompt. In a stream, `text`, `token_ids` and `logprobs` hold only what is new."""
 
     index: int
@@ -29,9 +34,13 @@ class CompletionOutput:
     def finished(self) -> bool:
         return self.finish_reason is not None
 
+    def _rows(self) -> dict[str, str]:
+        label = f"Output {self.index} ({len(self.token_ids):,} tokens, {self.finish_reason or 'unfinished'})"
+        return {label: self.text or str(self.token_ids)}
+
 
 @dataclass
-class RequestOutput:
+class RequestOutput(ShownAsTable):
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -40,3 +49,9 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0
+
+    def _rows(self) -> dict[str, str]:
+        prompt = self.prompt or str(self.prompt_token_ids)
+        shown = "..." * (len(prompt) > _PROMPT_CHARACTERS) + prompt[-_PROMPT_CHARACTERS:]
+        rows = {f"Prompt ({len(self.prompt_token_ids):,} tokens)": shown}
+        return rows | {label: text for output in self.outputs for label, text in output._rows().items()}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from meshserve.kernels_pallas.fp8.product import FP8
+from meshserve.model.adapters.banks import declare_banks
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.planning.devices import GIB, Device
 from meshserve.serving.scheduling.capacity import Capacity
@@ -25,7 +26,8 @@ class Needs(NamedTuple):
     @classmethod
     def of(cls, model: Decoder, capacity: Capacity, device: Device) -> "Needs":
         page = bytes_per_device(model.cache_shapes(1, capacity.page_size))
-        return cls(bytes_per_device(model), _working_bytes(model, capacity), _reserved_bytes(model, device), page)
+        weights = bytes_per_device([model, declare_banks(model, capacity.adapter_slots, capacity.adapter_rank)])
+        return cls(weights, _working_bytes(model, capacity), _reserved_bytes(model, device), page)
 
     def beside(self, other: "Needs") -> "Needs":
         """Of two models that share the devices and have as many pages each."""

@@ -262,6 +262,8 @@ def _wished_capacity(architecture: Architecture, model: Decoder, config: EngineC
         stages=config.pipeline_parallel_size,
         cheap_tokens=8 if device.is_cpu else 128,
         max_draft_tokens=config.speculation.num_speculative_tokens if config.speculation else 0,
+        adapter_slots=config.max_loras * config.enable_lora,
+        adapter_rank=config.max_lora_rank * config.enable_lora,
     )
     if architecture.vision is None:
         return capacity

@@ -22,6 +22,9 @@ class Capacity:
     cheap_tokens: int = 128
     # For one sequence in one step. Zero without speculation.
     max_draft_tokens: int = 0
+    # Zero without LoRA.
+    adapter_slots: int = 0
+    adapter_rank: int = 0
 
     def pages_for(self, length: int, *, decoding: bool = False) -> int:
         """The most that a sequence holds on its way to this length, or only while it decodes there."""

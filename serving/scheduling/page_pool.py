@@ -50,3 +50,7 @@ class PagePool:
         """Makes a full page findable, unless another already holds the same tokens."""
         if key not in self._page_by_key:
             self._page_by_key[key], self._key_by_page[page] = page, key
+
+    def forget_keys(self) -> None:
+        self._page_by_key.clear()
+        self._key_by_page.clear()

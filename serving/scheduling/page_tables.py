@@ -49,6 +49,9 @@ class PageTables:
         if self._prefix_cache:
             self._prefix_cache.publish(sequence)
 
+    def forget(self) -> None:
+        self._pool.forget_keys()
+
     def close(self, sequence: Sequence) -> None:
         self.publish(sequence)
         # Last page first: the end of a prefix is of no use once its start has been evicted.

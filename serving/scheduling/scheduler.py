@@ -1,15 +1,21 @@
 """Continuous batching: first come, first served, with the newest request giving way when pages run out."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from meshserve.model.adapters.adapter import Adapter
 from meshserve.serving.messages import EngineLoad, TokenRequest
+from meshserve.serving.scheduling.adapter_slots import AdapterSlots
 from meshserve.serving.scheduling.capacity import Capacity
 from meshserve.serving.scheduling.page_tables import PageTables
 from meshserve.serving.scheduling.sequence import Sequence
 from meshserve.serving.scheduling.tile_cache import StepImages, TileCache
+
+# Of waiting sequences. Bounds what a step spends on looking for one that can run.
+_BATCHES_IN_SIGHT = 4
 
 
 class Chunk(NamedTuple):
@@ -37,6 +43,8 @@ class StepPlan:
     tokens: int = 0
     drafted: int = 0
     images: StepImages = field(default_factory=StepImages)
+    # By slot, those to write before the step.
+    adapters: dict[int, Adapter] = field(default_factory=dict)
 
     @property
     def ends_partway(self) -> bool:
@@ -51,7 +59,7 @@ class Scheduler:
     """
 
     def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
-        self._capacity = capacity
+        self._capacity, self._adapters = capacity, AdapterSlots(capacity.adapter_slots)
         self._pages, self._tiles = PageTables(capacity, prefix_caching=prefix_caching), TileCache(capacity)
         self._free_slots = list(reversed(range(capacity.max_sequences)))
         # Both by request id, oldest first.
@@ -105,12 +113,20 @@ class Scheduler:
         if drafts:
             plan.chunks = [self._with_draft(plan, chunk, drafts.get(chunk.sequence, [])) for chunk in plan.chunks]
         while self._waiting and self._free_slots and plan.tokens < budget and not (plan.ends_partway or plan.drafted):
-            sequence = next(iter(self._waiting.values()))
-            if not self._admit(plan, sequence):
+            first = next(iter(self._waiting.values()))
+            if not ((admitted := self._next_in_line(first)) and self._admit(plan, admitted)):
                 break
-            plan.admitted.append(self._add_chunk(plan, sequence))
+            first.overtaken += admitted is not first
+            plan.admitted.append(self._add_chunk(plan, admitted))
         self._steps += bool(plan.chunks)
         return plan
+
+    def forget(self) -> None:
+        """All that the model has computed, with no step in flight. Running sequences will be computed again."""
+        while self._running:
+            self._preempt_newest()
+        self._pages.forget()
+        self._tiles = TileCache(self._capacity)
 
     def record(self, sequence: Sequence, token_id: int) -> str | None:
         """Takes in a sampled token. Returns why the sequence has finished, if it has."""
@@ -166,6 +182,14 @@ class Scheduler:
             self._preempt_newest()
         return sequence.slot is not None
 
+    def _next_in_line(self, first: Sequence) -> Sequence | None:
+        """One that waits for an adapter's slot lets a batch of others by, so that adapters need not take turns."""
+        if self._adapters.has_room(first.request.adapter):
+            return first
+        batch = self._capacity.max_sequences
+        near = itertools.islice(self._waiting.values(), _BATCHES_IN_SIGHT * batch if first.overtaken < batch else 0)
+        return next((sequence for sequence in near if self._adapters.has_room(sequence.request.adapter)), None)
+
     def _admit(self, plan: StepPlan, sequence: Sequence) -> bool:
         if sequence.in_flight or sequence.length >= sequence.final_length:
             # It was just preempted, and cannot be recomputed before its last token is known, or needs no more.
@@ -179,6 +203,7 @@ class Scheduler:
             # Copied only now, so that a thousand waiting samples of a long prompt share one list.
             sequence.token_ids = list(sequence.token_ids)
         sequence.slot = self._free_slots.pop()
+        sequence.adapter_slot = self._adapters.take(sequence.request.adapter, plan.adapters)
         self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
         self._pages.extend(sequence, self._furthest(plan, sequence))
         return True
@@ -193,5 +218,6 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         self._pages.close(sequence)
+        self._adapters.release(sequence.request.adapter)
         self._free_slots.append(sequence.slot)
         sequence.slot = None

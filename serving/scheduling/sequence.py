@@ -2,6 +2,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from meshserve.serving.messages import TokenRequest, TokenScores
+from meshserve.serving.scheduling.adapter_slots import NO_ADAPTER
 
 
 @dataclass(slots=True)
@@ -39,6 +40,10 @@ class Sequence:
     computed: int = 0
     # The row of the device's per-request tables, while running.
     slot: int | None = None
+    # Where its adapter is, or was when it last ran.
+    adapter_slot: int = NO_ADAPTER
+    # How many later requests have gone first because no slot was free for that.
+    overtaken: int = 0
     # One for each group of layers, while running.
     runs: list[PageRun] = field(default_factory=list)
     # One for each full page of `token_ids`, made as they are needed.

@@ -48,7 +48,7 @@ class ModelDrafter:
             # With the same seed and settings, the two models draw the same token wherever they nearly agree.
             request = sequence.request
             params = SamplingParams(**{name: getattr(request.params, name) for name in _SHARED_SETTINGS})
-            plain = dataclasses.replace(request, prompt=[*sequence.token_ids], params=params, images=())
+            plain = dataclasses.replace(request, prompt=[*sequence.token_ids], params=params, images=(), adapter=None)
             self._copies[sequence] = self._scheduler.add(plain)
         copy = self._copies[sequence]
         copy.token_ids += sequence.token_ids[len(copy.token_ids) :]

@@ -13,7 +13,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def reference_cases(name):
-    return json.loads(Path(__file__).with_name(f"{name}.json").read_text())["cases"]
+    return json.loads((Path(__file__).parent / f"{name}.json").read_text())["cases"]
 
 
 def shortened(case, tokens):
@@ -26,11 +26,11 @@ def prompt_of(case):
     return {"prompt": case["prompt_text"], "multi_modal_data": {"image": [picture(*size) for size in case["pictures"]]}}
 
 
-def run_cases(llm, cases, **params):
+def run_cases(llm, cases, lora_request=None, **params):
     prompts = list(map(prompt_of, cases))
     greedy = {"temperature": 0, "ignore_eos": True, "logprobs": 3}
     each = [SamplingParams(max_tokens=len(case["output"]), **greedy, **case["sampling"], **params) for case in cases]
-    return llm.generate(prompts, each, use_tqdm=False)
+    return llm.generate(prompts, each, use_tqdm=False, lora_request=lora_request)
 
 
 def assert_matches(results, cases):

@@ -66,7 +66,7 @@ def _rounded(values):
     return values.double().numpy().round(5).tolist()
 
 
-def _load(source, kind=transformers.AutoModelForCausalLM):
+def load_model(source, kind=transformers.AutoModelForCausalLM):
     model, report = kind.from_pretrained(
         source, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
@@ -74,10 +74,10 @@ def _load(source, kind=transformers.AutoModelForCausalLM):
     return model
 
 
-def _write(name, cases):
+def write_cases(name, cases):
     made_by = json.dumps(f"transformers {transformers.__version__}, torch {torch.__version__}")
     lines = ",\n".join(json.dumps(case, separators=(",", ":")) for case in cases)
-    Path(__file__).with_name(f"{name}.json").write_text(f'{{"made_by": {made_by}, "cases": [\n{lines}\n]}}\n')
+    (Path(__file__).parent / f"{name}.json").write_text(f'{{"made_by": {made_by}, "cases": [\n{lines}\n]}}\n')
 
 
 def _write_torch_files():
@@ -98,19 +98,19 @@ def llama():
     prompts.append(prompts[-1][:50] + prompts[1])
     for name in CONFIGS:
         with tempfile.TemporaryDirectory() as folder:
-            model = _load(write_model(name, folder))
+            model = load_model(write_model(name, folder))
             cases = [reference_case(model, prompt, 24) for prompt in prompts]
             if name == "llama3":
                 cases.append(reference_case(model, prompts[3], 24, repetition_penalty=1.5))
-            _write(name, cases)
+            write_cases(name, cases)
 
     for name in RUN_WHOLE:
         with tempfile.TemporaryDirectory() as folder:
-            model = _load(write_dequantized_model(name, folder))
-            _write(name, [reference_case(model, prompt, 12) for prompt in prompts[1:4]])
+            model = load_model(write_dequantized_model(name, folder))
+            write_cases(name, [reference_case(model, prompt, 12) for prompt in prompts[1:4]])
 
     _write_torch_files()
-    model, tokenizer = _load(SMOLLM2), transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    model, tokenizer = load_model(SMOLLM2), transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     cases = []
     for question in QUESTIONS:
         messages = [{"role": "user", "content": question}]
@@ -118,7 +118,7 @@ def llama():
             model, tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"], 20
         )
         cases.append(case | {"messages": messages, "text": tokenizer.decode(case["output"], skip_special_tokens=True)})
-    _write("smollm2", cases)
+    write_cases("smollm2", cases)
 
 
 def families():
@@ -126,11 +126,11 @@ def families():
     short, long = ([rng.randint(VOCAB_SIZE, size=length).tolist() for length in pair] for pair in ((5, 45), (70, 110)))
     for name in FAMILIES:
         with tempfile.TemporaryDirectory() as folder:
-            model = _load(write_model(name, folder))
+            model = load_model(write_model(name, folder))
             # transformers chooses longrope's factors by each prompt's length.
             sets = {"phi3": long, "phi3_short": short} if name == "phi3" else {name: [short[0], *long]}
             for file, prompts in sets.items():
-                _write(file, [reference_case(model, prompt, 14) for prompt in prompts])
+                write_cases(file, [reference_case(model, prompt, 14) for prompt in prompts])
 
 
 def vision():
@@ -138,12 +138,12 @@ def vision():
     for name in VISION_FAMILIES:
         with tempfile.TemporaryDirectory() as folder:
             write_vision_model(name, folder)
-            _write(name, [_image_case_of(folder, text, sizes, 6) for text, sizes in texts.items()])
+            write_cases(name, [_image_case_of(folder, text, sizes, 6) for text, sizes in texts.items()])
 
     # Half the usual size takes three tiles, and not nine.
     messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe the picture."}]}]
     text = transformers.AutoProcessor.from_pretrained(SMOLVLM).apply_chat_template(messages, add_generation_prompt=True)
-    _write("smolvlm", [_image_case_of(SMOLVLM, text, [(640, 300)], 10, size={"longest_edge": 1024})])
+    write_cases("smolvlm", [_image_case_of(SMOLVLM, text, [(640, 300)], 10, size={"longest_edge": 1024})])
 
 
 def _image_case_of(source, text, sizes, new_tokens, **processing):
@@ -152,7 +152,7 @@ def _image_case_of(source, text, sizes, new_tokens, **processing):
         text = text.replace("<image>", "<|image_{}|>").format(*range(1, 4))
         model, prompt, inputs = phi3_vision_inputs(Path(source), text, images)
     else:
-        model = _load(source, transformers.AutoModelForImageTextToText)
+        model = load_model(source, transformers.AutoModelForImageTextToText)
         processor = transformers.AutoProcessor.from_pretrained(source, backend="pil")
         given = processor(text=text, images=images, return_tensors="pt", **processing)
         prompt, _ = given.pop("input_ids")[0].tolist(), given.pop("attention_mask")

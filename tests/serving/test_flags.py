@@ -4,17 +4,13 @@ import shlex
 
 import pytest
 
-from meshserve.serving.api.config import ServerConfig
-from meshserve.serving.cli import _parse
+from meshserve.serving.cli import _parse, _serving_configs
 from meshserve.serving.config import EngineConfig
-from meshserve.serving.flags import apply_vllm_flags, fields_of, normalized
+from meshserve.serving.flags import normalized
 
 
 def configs(line):
-    arguments = _parse(normalized(["serve", *shlex.split(line)]))
-    apply_vllm_flags(arguments)
-    arguments.model = arguments.model or arguments.model_flag
-    return EngineConfig(**fields_of(EngineConfig, arguments)), ServerConfig(**fields_of(ServerConfig, arguments))
+    return _serving_configs(_parse(normalized(["serve", *shlex.split(line)])))
 
 
 def test_a_typical_line_starts_with_one_notice(caplog):
@@ -61,7 +57,8 @@ def test_a_config_file_gives_defaults(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--enable-lora", "--enable-lora is not supported"),
+        ("--lora-modules a=b", "--lora-modules needs --enable-lora"),
+        ("--enable-lora --lora-modules a", "each of --lora-modules must be NAME=PATH, not 'a'"),
         ("--cpu-offload-gb 4", "--cpu-offload-gb .* is not supported"),
         ("-q awq", "quantization must be one of"),
         ("--api-key ''", "the API key is empty"),

@@ -1,7 +1,6 @@
 """The routes."""
 
 import asyncio
-import reprlib
 import time
 from typing import Any
 
@@ -18,7 +17,7 @@ from meshserve.serving.api.openai.completions import Completions
 from meshserve.serving.api.openai.errors import ApiError, blaming, json_response
 from meshserve.serving.api.openai.guard import Guard
 from meshserve.serving.api.openai.reply import Reply
-from meshserve.serving.api.service import READY, Service, slow_part_of
+from meshserve.serving.api.service import READY, Service, UnknownModel, slow_part_of
 from meshserve.serving.inputs.requests import RawPrompt, RequestBuilder
 from meshserve.serving.messages import EngineError
 
@@ -46,16 +45,17 @@ def make_app(service: Service) -> FastAPI:
         app.add_exception_handler(kind, on_error)
 
     def builder_for(body: Body) -> RequestBuilder:
-        if body.model and body.model not in service.model_names:
-            message = (
-                f"model {reprlib.repr(body.model)} does not exist; this server has {', '.join(service.model_names)}"
-            )
-            raise ApiError(message, "model", status=404, code="model_not_found")
+        try:
+            service.adapter_for(body.model)
+        except UnknownModel as error:
+            raise ApiError(str(error), "model", status=404, code="model_not_found") from None
         return service.ready().builder
 
     def model_card(name: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": created, "owned_by": "meshserve", "root": service.model}
-        return card | {"parent": None, "max_model_len": builder_for(Body(model=name)).info.max_model_len}
+        if name in service.adapters:
+            card |= {"root": config.adapter_paths(service.model)[name], "parent": service.model_names[0]}
+        return {"parent": None} | card | {"max_model_len": builder_for(Body(model=name)).info.max_model_len}
 
     @app.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
@@ -69,7 +69,9 @@ def make_app(service: Service) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(map(model_card, service.model_names))})
+        return json_response(
+            {"object": "list", "data": list(map(model_card, [*service.model_names, *service.adapters]))}
+        )
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:

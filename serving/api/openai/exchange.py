@@ -126,7 +126,10 @@ class Exchange(ABC):
                     f"maximum context length is {longest:,} tokens (max_model_len)"
                 )
             self._prompt_tokens += length
-            return frontend.prepare(self.id, prompt._replace(cache_salt=self._body.cache_salt), self._settings)
+            prompt = prompt._replace(
+                cache_salt=self._body.cache_salt, adapter=self.service.adapter_for(self._body.model)
+            )
+            return frontend.prepare(self.id, prompt, self._settings)
 
 
 def _structures(body: GenerationBody) -> dict[str, Json]:

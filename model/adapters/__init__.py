@@ -1,0 +1,1 @@
+"""LoRA adapters: as PEFT stores them, and as the devices hold them."""

@@ -1,0 +1,45 @@
+"""An adapter on the host, which knows nothing of the mesh. No JAX."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Factors(NamedTuple):
+    """They add `up @ down` to a weight. PEFT calls them A and B."""
+
+    down: Any
+    up: Any
+
+
+class Adapter(NamedTuple):
+    # Of the numbers, so that one that is tuned again under the same name is another.
+    digest: bytes
+    # By names such as layers.0.self_attn.q_proj and lm_head. The scale is part of `up`.
+    layers: dict[str, Factors]
+
+    @classmethod
+    def of(cls, layers: Mapping[str, Factors]) -> "Adapter":
+        digest = hashlib.sha256()
+        for name, (down, up) in sorted(layers.items()):
+            digest.update(f"{name} {down.shape} {up.shape}".encode())
+            digest.update(down.tobytes() + up.tobytes())
+        return cls(digest.digest(), dict(layers))
+
+    def require_fit(self, shapes: Mapping[str, tuple[int, int]], max_rank: int, dtype: str) -> None:
+        """`shapes` are those of the model's weights that may be adapted."""
+        largest = np.finfo(np.float16 if dtype == "float16" else np.float32).max
+        for name, (down, up) in self.layers.items():
+            if name not in shapes:
+                raise ValueError(
+                    f"it adapts {name!r}, and only this model's attention, dense MLPs and lm_head can be adapted"
+                )
+            if (shape := (len(up), down.shape[1])) != shapes[name]:
+                raise ValueError(f"its {name} is {shape} and the model's {shapes[name]}: it was made for another model")
+            if len(down) > max_rank:
+                raise ValueError(f"its {name} has rank {len(down)}, but max_lora_rank is {max_rank}")
+            # Adapters share their products, where a NaN times another's zero is still a NaN.
+            if not (np.abs(down).max() <= largest and np.abs(up).max() <= largest):
+                raise ValueError(f"its {name} has numbers that are not finite in {dtype}")

@@ -1,0 +1,88 @@
+"""Reads and writes the folders of the PEFT library. No JAX."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from meshserve.model.adapters.adapter import Adapter, Factors
+from meshserve.model.checkpoints.checkpoint import list_tensors
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.checkpoints.readers import Readers
+from meshserve.model.checkpoints.staging import replace_file
+from meshserve.model.checkpoints.transfer import read_whole
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+FILES = CONFIG, WEIGHTS, "adapter_model.bin"
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
+# The language model's, however a vision model and a version of transformers nest it.
+_LAYER = re.compile(r"(?:(?:model|language_model|text_model)\.)*(.*)")
+# PEFT saves the frozen tables beside an adapted head.
+_FROZEN = re.compile(r".*\blm_head\.base_layer\.weight")
+# Settings that make it something else than plain LoRA. Every variant's is named in one of the last two ways.
+_VARIANTS = re.compile(
+    "modules_to_save|trainable_token_indices|layer_replication|target_parameters|alora_invocation_tokens|lora_bias|"
+    "fan_in_fan_out|use_(?!rslora).*|(?!eva_).*_config"
+)
+# The other ways to start an adapter also change the base weights.
+_PLAIN = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM", None),
+    "bias": ("none", None),
+    "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),
+}
+
+
+def read_peft(folder: ModelFolder, readers: Readers) -> Adapter:
+    folder.fetch([CONFIG, *[name for name in FILES[1:] if folder.offers(name)][:1]], readers)
+    config = folder.read_json(CONFIG)
+    for key in [*_PLAIN, *config]:
+        if config.get(key) not in _PLAIN[key] if key in _PLAIN else config[key] and _VARIANTS.fullmatch(key):
+            raise ValueError(f"{folder.path / CONFIG} sets {key} to {config.get(key)!r}, which is not supported")
+    file = folder.path / next(filter(folder.has, FILES[1:]), WEIGHTS)
+    (stored,) = readers.map(lambda file: {n: read_whole(t, readers) for n, t in list_tensors(file).items()}, [file])
+
+    pairs: dict[str, dict[str, np.ndarray]] = {}
+    for name, array in stored.items():
+        if (factor := _FACTOR.fullmatch(name.removeprefix(_PREFIX))) and array.ndim == 2 and array.size:
+            pairs.setdefault(factor[1], {})[factor[2]] = array.astype(np.float32)
+        elif not _FROZEN.fullmatch(name):
+            raise ValueError(f"{file} has {name!r}, and only the lora_A and lora_B of linear layers are supported")
+    if not pairs:
+        raise ValueError(f"{file} has no lora_A or lora_B")
+    layers = {}
+    for module, pair in pairs.items():
+        if len(pair) < 2 or len(pair["A"]) != pair["B"].shape[1]:
+            raise ValueError(f"{file} lacks a lora_A and a lora_B of one rank for {module!r}")
+        layers[_LAYER.sub(r"\1", module)] = Factors(pair["A"], pair["B"] * _scale(config, module, len(pair["A"])))
+    return Adapter.of(layers)
+
+
+def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
+    try:
+        patterns = config.get("alpha_pattern") or {}
+        alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        return next(alphas, config.get("lora_alpha", 8)) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    except (TypeError, AttributeError, re.error) as error:
+        raise ValueError(f"lora_alpha or alpha_pattern in {CONFIG} cannot be used: {error}") from None
+
+
+def write_peft(folder: Path, modules: Mapping[str, Factors], alpha: float, base: str) -> None:
+    """`modules` has whole names, as in transformers' model, and unscaled factors of one rank."""
+    tensors = {
+        f"{_PREFIX}{module}.lora_{letter}.weight": np.ascontiguousarray(factor)
+        for module, factors in modules.items()
+        for letter, factor in zip("AB", factors, strict=True)
+    }
+    # A short name such as q_proj would also match in an image encoder.
+    targets = sorted({re.escape(re.sub(r"\d+(?=\.)", "N", module)).replace("N", r"\d+") for module in modules})
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "inference_mode": True}
+    config |= {"r": len(next(iter(modules.values())).down), "lora_alpha": alpha, "target_modules": "|".join(targets)}
+    replace_file(folder / WEIGHTS, safetensors.numpy.save(tensors, {"format": "pt"}))
+    replace_file(folder / CONFIG, json.dumps(config, indent=2).encode())

@@ -1,0 +1,56 @@
+"""New weights for a model that is serving. All is checked and read before the first old weight is given up."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+
+import jax
+
+from meshserve.model.architecture import Architecture, read_architecture
+from meshserve.model.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from meshserve.model.checkpoints.loading import read_weights
+from meshserve.model.checkpoints.readers import Readers
+from meshserve.model.checkpoints.sources import find_sources, untie_if_different, unused_tensors
+from meshserve.model.text.decoder import Decoder
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.messages import NewWeights
+from meshserve.serving.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class WeightUpdates:
+    config: EngineConfig
+    architecture: Architecture
+    # The stages that are on this process's devices.
+    declared: list[Decoder]
+
+    def read(self, new: NewWeights, progress: Progress) -> list[Iterator[dict[str, jax.Array]]]:
+        """Into host memory. For each stage, its weights by their paths, which reach the devices as they are taken."""
+        with Readers(self.config.load_timeout, progress.meter) as readers:
+            source = new.source
+            checkpoint = self._open(source, readers) if isinstance(source, str) else Checkpoint.of_arrays(source)
+            sources = [find_sources(model, self.architecture, checkpoint, warn=False) for model in self.declared]
+            if untie_if_different(self.architecture, checkpoint, readers, warn=False) is not self.architecture:
+                raise ValueError("the new lm_head differs from the embedding, and the model that is serving ties them")
+            for name in unused_tensors(self.declared[0], sources[0], self.architecture, checkpoint):
+                raise ValueError(f"the model that is serving has no place for {name!r}")
+            held = [source for source in sources[0] if source.declared.dtype != source.parts[0].tensor.dtype]
+            if self.declared[0].place.keeps_bfloat16 and any(each.declared.dtype == "bfloat16" for each in held):
+                logger.warning(
+                    "The new weights are rounded to bfloat16, as the old were stored. dtype=float32 keeps them."
+                )
+            return [read_weights(own, readers) for own in sources]
+
+    def _open(self, model: str, readers: Readers) -> Checkpoint:
+        folder = replace(self.config, model=model, revision=None).open_folder()
+        theirs, ours = read_architecture(folder, self.config.quantization), self.architecture
+        settings = [field.name for field in fields(ours.config) if field.name != "tied_head"]
+        differing = [name for name in settings if getattr(theirs.config, name) != getattr(ours.config, name)]
+        differing += ["quantization"] * (theirs.quantization != ours.quantization)
+        if differing:
+            raise ValueError(
+                f"{folder.path / 'config.json'} describes another model, with other {', '.join(differing)}"
+            )
+        return open_checkpoint(folder, "auto", readers)

@@ -1,0 +1,77 @@
+"""From a `LoRARequest` to an adapter that is known to fit the model."""
+
+import contextlib
+import functools
+import os
+import reprlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from meshserve.model.adapters.adapter import Adapter
+from meshserve.model.adapters.peft import FILES, read_peft
+from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.checkpoints.readers import Readers
+from meshserve.serving import checks
+from meshserve.serving.config import EngineConfig
+from meshserve.serving.messages import EngineInfo
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """An adapter in PEFT's format, in a folder or on the hub. Its contents tell it from others, not its name or id."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str]
+
+    def __post_init__(self) -> None:
+        checks.integer("lora_int_id", self.lora_int_id, 1)
+        if not (isinstance(self.lora_path, str | os.PathLike) and self.lora_path):
+            raise ValueError(f"lora_path must be a folder or a hub name, not {reprlib.repr(self.lora_path)}")
+
+
+def read_adapter(name: str, path: str, config: EngineConfig) -> Adapter:
+    with _blaming(name), Readers(config.load_timeout) as readers:
+        return read_peft(ModelFolder(path, None, config.download_dir, config.load_timeout), readers)
+
+
+def require_fit(name: str, adapter: Adapter, config: EngineConfig, info: EngineInfo) -> None:
+    with _blaming(name):
+        adapter.require_fit(info.adaptable, config.max_lora_rank, info.dtype)
+
+
+class AdapterCache:
+    """Reads an adapter again when its files have changed."""
+
+    def __init__(self, config: EngineConfig, info: EngineInfo) -> None:
+        self._enabled = config.enable_lora
+
+        @functools.lru_cache(config.host_adapters)
+        def read(name: str, path: str, version: object) -> Adapter:
+            require_fit(name, adapter := read_adapter(name, path, config), config, info)
+            return adapter
+
+        self._read = read
+
+    def get_all(self, requests: Sequence[LoRARequest | None]) -> list[Adapter | None]:
+        for request in requests:
+            if not isinstance(request, LoRARequest | None):
+                raise ValueError(f"lora_request must be a LoRARequest, not {reprlib.repr(request)}")
+        found = {request: self._get(request) if request else None for request in dict.fromkeys(requests)}
+        return [found[request] for request in requests]
+
+    def _get(self, request: LoRARequest) -> Adapter:
+        if not self._enabled:
+            raise ValueError("lora_request needs an LLM that was made with enable_lora=True")
+        files = [file.stat() for name in FILES if (file := Path(request.lora_path, name).expanduser()).exists()]
+        version = tuple((file.st_ino, file.st_size, file.st_ctime_ns) for file in files)
+        return self._read(request.lora_name, os.fspath(request.lora_path), version)
+
+
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise ValueError(f"adapter {name!r} cannot be used: {error}") from None

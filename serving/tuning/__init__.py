@@ -1,0 +1,1 @@
+"""Trains a LoRA adapter on the weights that an engine serves."""

@@ -1,0 +1,78 @@
+"""What an interrupted run leaves in its output folder, and goes on from."""
+
+import contextlib
+import fcntl
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from orbax.checkpoint import v1 as ocp
+
+from meshserve.model.checkpoints.staging import replace_file
+
+_FOLDER, _RECORD, _VERSION = "interrupted-run", "run.json", 1
+
+
+class Checkpoints:
+    """The record names the one checkpoint that counts, and is replaced only when the next is whole."""
+
+    def __init__(self, folder: Path, run: dict[str, Any]) -> None:
+        """`run` has all that the result depends on, in JSON's types."""
+        self._folder, self._run = folder, run
+        # orbax logs the errors that it also raises.
+        logging.getLogger("absl").setLevel(logging.CRITICAL)
+
+    def restore(self, start: Any) -> tuple[Any, list[float]]:
+        """The state, which is shaped like `start`, and the losses so far."""
+        if not (self._folder / _RECORD).exists():
+            return start, []
+        try:
+            record = json.loads((self._folder / _RECORD).read_bytes())
+            if record["version"] != _VERSION:
+                raise ValueError("a newer meshserve wrote it")
+            if changed := [name for name, value in record["run"].items() if self._run.get(name) != value]:
+                raise ValueError(f"it had other {', '.join(changed)}")
+            stored = ocp.load(self._folder / f"step-{len(record['losses'])}")["leaves"]
+        except Exception as error:
+            raise ValueError(
+                f"the run in {self._folder} cannot be resumed: {error}; name another output_dir, or turn resume off"
+            ) from None
+        return jax.tree.unflatten(jax.tree.structure(start), stored), record["losses"]
+
+    def save(self, state: Any, losses: list[float]) -> None:
+        name = f"step-{len(losses)}"
+        ocp.save(self._folder / name, {"leaves": list(map(np.asarray, jax.tree.leaves(state)))}, overwrite=True)
+        replace_file(
+            self._folder / _RECORD, json.dumps({"version": _VERSION, "run": self._run, "losses": losses}).encode()
+        )
+        for other in self._folder.glob("step-*"):
+            if other.name != name:
+                shutil.rmtree(other)
+
+    def clear(self) -> None:
+        (self._folder / _RECORD).unlink(missing_ok=True)
+        for checkpoint in self._folder.glob("step-*"):
+            shutil.rmtree(checkpoint)
+
+
+@contextlib.contextmanager
+def open_checkpoints(output_dir: Path, run: dict[str, Any]) -> Iterator[Checkpoints]:
+    if (output_dir / "config.json").exists():
+        raise ValueError(f"{output_dir} holds a model, which transformers would then never load alone; name another")
+    (folder := output_dir / _FOLDER).mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"another run is writing {output_dir}; wait for it, or name another folder") from None
+        try:
+            yield Checkpoints(folder, run)
+        finally:
+            (folder / "lock").unlink()
+            if not any(folder.iterdir()):
+                folder.rmdir()

@@ -1,0 +1,29 @@
+"""Borrowing the model from its engine, so that tuning runs on the caller's thread, where Ctrl-C reaches it."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from concurrent import futures
+from typing import Any
+
+from meshserve.serving.frontend import Frontend
+from meshserve.serving.messages import Lend
+
+
+@contextlib.contextmanager
+def borrowed_model(frontend: Frontend) -> Iterator[Any]:
+    """Requests wait meanwhile."""
+    lent, returned = futures.Future[Any](), threading.Event()
+
+    def wait_for_return(model: Any) -> None:
+        lent.set_result(model)
+        returned.wait()
+
+    try:
+        loan = frontend.ask(Lend(wait_for_return))
+        # The loan ends first only if the engine has failed.
+        futures.wait([lent, loan], return_when=futures.FIRST_COMPLETED)
+        yield (lent if lent.done() else loan).result()
+    finally:
+        returned.set()
+    loan.result()

@@ -1,0 +1,138 @@
+"""A run of `LLM.tune`: from examples to a PEFT folder."""
+
+import dataclasses
+import functools
+import hashlib
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import optax
+from jaxtyping import Array
+
+from meshserve.model.adapters.peft import write_peft
+from meshserve.model.text.decoder import Decoder
+from meshserve.serving.console import progress_bar
+from meshserve.serving.frontend import Frontend
+from meshserve.serving.tuning.batches import Batches
+from meshserve.serving.tuning.checkpoints import Checkpoints, open_checkpoints
+from meshserve.serving.tuning.examples import Passage, tokenize
+from meshserve.serving.tuning.gradients import Gradients, Trained
+from meshserve.serving.tuning.loan import borrowed_model
+from meshserve.serving.tuning.settings import USUAL_LEARNING_RATE, TuningSettings
+from meshserve.serving.tuning.start import initial_factors
+from meshserve.sharding.mesh import sharding
+
+logger = logging.getLogger(__name__)
+
+# These do not change what is learned.
+_FREE_SETTINGS = "checkpoint_steps", "resume", "micro_batch_tokens"
+
+
+class _State(NamedTuple):
+    trained: Trained
+    optimizer: Any
+
+
+class TuningRun:
+    """All that can be refused is, before the engine is borrowed."""
+
+    def __init__(self, frontend: Frontend, settings: TuningSettings, optimizer: Any) -> None:
+        self._frontend, self._settings = frontend, settings
+        self._config, self._info = frontend.builder.config, frontend.builder.info
+        if self._config.enable_lora and settings.rank > self._config.max_lora_rank:
+            raise ValueError(f"rank is {settings.rank}, but max_lora_rank is {self._config.max_lora_rank}")
+        if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+            raise ValueError("optimizer must be an optax.GradientTransformation, such as optax.adamw(1e-4)")
+        if optimizer and (settings.learning_rate or settings.warmup_steps):
+            raise ValueError("an optimizer brings its own schedule; leave learning_rate and warmup_steps out")
+        self._optimizer = optimizer or _adamw(settings)
+        self._start = initial_factors(self._info.adaptable, settings)
+
+    def run(self, examples: Mapping[str, Any], output_dir: Path, *, use_tqdm: bool) -> list[float]:
+        settings, tokenized = self._settings, tokenize(examples, self._frontend.builder)
+        most_tokens = settings.micro_batch_tokens or (512 if self._info.device_kind == "cpu" else 2048)
+        batches = Batches(tokenized, settings.batch_size, most_tokens, settings.seed)
+        shapes = _State(self._start, jax.eval_shape(self._optimizer.init, self._start))
+        with open_checkpoints(output_dir, self._identity(tokenized, shapes)) as checkpoints:
+            if not settings.resume:
+                checkpoints.clear()
+            state, losses = checkpoints.restore(shapes)
+            if losses:
+                logger.info("Resuming after step %d.", len(losses))
+            with borrowed_model(self._frontend) as model:
+                trained = self._train(model, state, losses, batches, checkpoints, use_tqdm)
+            text_module = model.vision.config.text_module if model.vision else "model"
+            modules = {f"{text_module}.{name}": factors for name, factors in trained.items()}
+            write_peft(output_dir, modules, settings.scale * settings.rank, self._config.model)
+            checkpoints.clear()
+        return losses
+
+    def _train(
+        self, model: Decoder, state: _State, losses: list[float], batches: Batches, saved: Checkpoints, use_tqdm: bool
+    ) -> Trained:
+        """Adds to `losses`."""
+        settings, whole, first = self._settings, sharding(model.place.mesh), len(losses)
+        gradients = Gradients(model, self._info.max_model_len, settings.scale)
+        update = jax.jit(functools.partial(_update, self._optimizer), out_shardings=whole)
+        if not losses:
+            state = state._replace(optimizer=jax.jit(self._optimizer.init, out_shardings=whole)(state.trained))
+        # One name for both, so that an interrupt cannot come between them.
+        done, state = first, jax.device_put(state, whole)
+        reached = done, state
+        try:
+            with progress_bar("Tuning", settings.steps, unit="step", initial=first, disable=not use_tqdm) as bar:
+                for step in range(first, settings.steps):
+                    micro_batches = batches[step]
+                    tokens = sum(len(batch.targets) for batch in micro_batches)
+                    loss, sums = gradients(reached[1].trained, micro_batches)
+                    losses.append(float(loss) / tokens)
+                    if not math.isfinite(losses[-1]):
+                        raise ValueError(f"the loss is {losses[-1]} at step {step + 1}; lower the learning rate")
+                    reached = step + 1, update(reached[1], sums, tokens)
+                    bar.set_postfix_str(f"loss {losses[-1]:.4f}", refresh=False)
+                    bar.update()
+                    if reached[0] % settings.checkpoint_steps == 0 and reached[0] < settings.steps:
+                        saved.save(reached[1], losses)
+                        done = reached[0]
+            return jax.device_get(reached[1].trained)
+        except KeyboardInterrupt:
+            if reached[0] > done:
+                saved.save(reached[1], losses[: reached[0]])
+                logger.info("Saved step %d. The same call goes on from there.", reached[0])
+            raise
+
+    def _identity(self, tokenized: list[list[Passage]], shapes: _State) -> dict[str, Any]:
+        examples = hashlib.sha256()
+        for passage in (passage for example in tokenized for passage in example):
+            examples.update(passage.token_ids.tobytes() + passage.learned.tobytes())
+        state = " ".join(f"{leaf.dtype}{leaf.shape}" for leaf in jax.tree.leaves(shapes))
+        settings = {
+            name: str(v) for name, v in dataclasses.asdict(self._settings).items() if name not in _FREE_SETTINGS
+        }
+        return settings | {
+            "model": self._config.model,
+            "examples": examples.hexdigest(),
+            "shapes of adapter and optimizer": hashlib.sha256(state.encode()).hexdigest(),
+        }
+
+
+def _adamw(settings: TuningSettings) -> optax.GradientTransformation:
+    warmup = settings.steps // 10 if settings.warmup_steps is None else settings.warmup_steps
+
+    def rate(step: Array) -> Array:
+        """Neither the first step nor the last is wasted on a rate of zero."""
+        share = jax.numpy.minimum((step + 1) / (warmup + 1), (settings.steps - step) / (settings.steps - warmup))
+        return (settings.learning_rate or USUAL_LEARNING_RATE) * share
+
+    return optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate))
+
+
+def _update(optimizer: optax.GradientTransformation, state: _State, sums: Trained, tokens: Array) -> _State:
+    changes, remembered = optimizer.update(
+        jax.tree.map(lambda total: total / tokens, sums), state.optimizer, state.trained
+    )
+    return _State(optax.apply_updates(state.trained, changes), remembered)

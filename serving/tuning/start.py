@@ -1,0 +1,22 @@
+"""The adapter that a run starts from, which changes nothing yet. No JAX."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from meshserve.model.adapters.adapter import Factors
+from meshserve.serving import checks
+from meshserve.serving.tuning.settings import TuningSettings
+
+
+def initial_factors(adaptable: Mapping[str, tuple[int, int]], settings: TuningSettings) -> dict[str, Factors]:
+    """Drawn as PEFT draws them."""
+    kinds = {name: name.rpartition(".")[2] for name in sorted(adaptable) if name != "lm_head"}
+    for target in settings.target_modules:
+        checks.one_of("each of target_modules", target, sorted(set(kinds.values())))
+    rng, factors = np.random.RandomState(settings.seed), {}
+    for name in (name for name, kind in kinds.items() if kind in (settings.target_modules or [kind])):
+        outputs, inputs = adaptable[name]
+        down = rng.uniform(-1, 1, (settings.rank, inputs)) / np.sqrt(inputs)
+        factors[name] = Factors(down.astype(np.float32), np.zeros((outputs, settings.rank), np.float32))
+    return factors

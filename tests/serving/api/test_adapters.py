@@ -1,0 +1,61 @@
+"""Adapters chosen by `model`, over both protocols."""
+
+import openai
+import pytest
+
+from meshserve import Client, SamplingParams
+from tests.hosts import ONE_ROW, Job
+from tests.references.compare import assert_matches, prompt_of, reference_cases
+from tests.references.tuning import ADAPTERS
+from tests.servers import Server
+
+FLAGS = "--enable-lora", "--max-lora-rank", 8, *ONE_ROW, "--served-model-name", "tiny", "--lora-modules"
+MODULES = f"plain={ADAPTERS / 'plain'}", f'{{"name": "uneven", "path": "{ADAPTERS / "uneven"}"}}'
+CASES = {name: reference_cases(f"adapters/{name}")[1] for name in ("plain", "uneven")}
+CASES["tiny"] = reference_cases("llama3")[1]
+
+
+def assert_each_matches(client):
+    for name, case in CASES.items():
+        params = SamplingParams(temperature=0, ignore_eos=True, logprobs=3, max_tokens=len(case["output"]))
+        assert_matches([client.generate(prompt_of(case), params, model=name)], [case])
+
+
+def test_both_protocols(tiny_model):
+    with (
+        Server(tiny_model("llama3"), *FLAGS, *MODULES, env={"JAX_LOG_COMPILES": "1"}) as server,
+        Client(server.address) as client,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as api,
+    ):
+        client.wait_until_ready(120)
+        assert client.model_info().adapters == ["plain", "uneven"]
+        assert [(m.id, m.parent) for m in api.models.list()] == [("tiny", None), ("plain", "tiny"), ("uneven", "tiny")]
+        assert_each_matches(client)
+        for name, case in CASES.items():
+            more = {"ignore_eos": True, "return_token_ids": True}
+            reply = api.completions.create(
+                model=name, prompt=case["prompt"], temperature=0, max_tokens=9, extra_body=more
+            )
+            assert (reply.model, reply.choices[0].token_ids) == (name, case["output"][:9])
+
+        with pytest.raises(ValueError, match="'other' does not exist; this server has tiny, plain, uneven"):
+            client.generate("Hello", model="other")
+        with pytest.raises(openai.NotFoundError):
+            api.completions.create(model="other", prompt="Hello")
+        assert "Compiling" not in server.log.partition("Ready:")[2]
+
+
+@pytest.mark.slow
+def test_followers_get_adapters_from_the_leader(tiny_model):
+    with Job(tiny_model("llama3"), "-tp", 2) as job:
+        job.start(1, *FLAGS[:-1])
+        job.start(0, *FLAGS, *MODULES)
+        assert_each_matches(job.client())
+
+
+@pytest.mark.slow
+def test_an_adapter_that_does_not_fit_stops_the_server(tiny_model):
+    server = Server(tiny_model("llama3"), *FLAGS, f"fused={ADAPTERS / 'fused'}")
+    with server:
+        assert server.wait_for_exit() == 1
+    assert "error: adapter 'fused' cannot be used" in server.log.splitlines()[-1]

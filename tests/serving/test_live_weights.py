@@ -1,0 +1,109 @@
+"""`LLM.update_weights`."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from safetensors.numpy import save_file
+
+from meshserve import SamplingParams
+from tests.references.compare import assert_matches, prompt_of, reference_cases, run_cases
+from tests.references.tuning import request_for
+from tests.tiny_models import CONFIGS, random_tensors
+
+RIGHT, CASES = random_tensors(CONFIGS["llama3"]), reference_cases("llama3")[3:4]
+NORM = "model.norm.weight"
+
+
+@pytest.fixture(scope="module")
+def other_model(tiny_model, tmp_path_factory):
+    folder = shutil.copytree(tiny_model("llama3"), tmp_path_factory.mktemp("other") / "model")
+    save_file({name: tensor[::-1].copy() for name, tensor in RIGHT.items()}, folder / "model.safetensors")
+    return folder
+
+
+def on_other_devices(tensors):
+    mesh = Mesh(np.array(jax.devices()[1:]), "any")
+    return {
+        name: jax.device_put(tensor, NamedSharding(mesh, PartitionSpec(None if len(tensor) % 3 else "any")))
+        for name, tensor in tensors.items()
+    }
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"tensor_parallel_size": 2},
+        pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.slow),
+        pytest.param({"data_parallel_size": 2}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_checkpoint_or_arrays_take_over_with_no_compile(open_llm, tiny_model, other_model, count_compiles, sizes):
+    arrays = on_other_devices(RIGHT)
+    with open_llm(other_model, max_num_seqs=1, **sizes) as llm:
+        before, compiled = run_cases(llm, CASES)[0].outputs[0].token_ids, count_compiles()
+        assert before != CASES[0]["output"]
+        for source in tiny_model("llama3"), arrays:
+            llm.update_weights(source)
+            assert_matches(results := run_cases(llm, CASES), CASES)
+            assert results[0].num_cached_tokens == 0
+            llm.update_weights(other_model)
+            assert run_cases(llm, CASES)[0].outputs[0].token_ids == before
+        assert count_compiles() == compiled
+    assert not any(array.is_deleted() for array in arrays.values())
+
+
+def test_adapters_stay_and_a_running_request_goes_on(open_llm, other_model):
+    cases = reference_cases("adapters/plain")
+    with open_llm(other_model, enable_lora=True, max_lora_rank=8, max_loras=2) as llm:
+        params = SamplingParams(max_tokens=200, ignore_eos=True)
+        stream = llm.stream(prompt_of(cases[0]), params, lora_request=request_for("plain"))
+        first = next(stream)
+        llm.update_weights(RIGHT)
+        assert sum(len(piece.outputs[0].token_ids) for piece in (first, *stream)) == 200
+        assert_matches(run_cases(llm, cases, request_for("plain")), cases)
+
+
+@pytest.mark.slow
+def test_new_weights_are_quantized_as_the_old_were(open_llm, other_model, count_compiles):
+    with open_llm(quantization="fp8", max_num_seqs=1) as llm:
+        before, compiled = run_cases(llm, CASES)[0].outputs[0], count_compiles()
+        llm.update_weights(other_model)
+        assert run_cases(llm, CASES)[0].outputs[0].token_ids != before.token_ids
+        llm.update_weights(RIGHT)
+        assert run_cases(llm, CASES)[0].outputs[0] == before
+        assert count_compiles() == compiled
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({NORM: None}, NORM),
+        ({NORM: np.zeros(5, np.float32)}, NORM),
+        ({NORM: RIGHT[NORM].astype(np.int32)}, NORM),
+        ({NORM: "ones"}, f"'{NORM}' must name an array"),
+        ({"model.layers.2.input_layernorm.weight": RIGHT[NORM]}, "no place for 'model.layers.2"),
+        ({"lm_head.weight": RIGHT["model.embed_tokens.weight"]}, "ties them"),
+    ],
+    ids=["missing", "shape", "type", "text", "extra", "untied"],
+)
+def test_arrays_that_do_not_match_change_nothing(llm, change, message):
+    arrays = {name: 0 * tensor for name, tensor in RIGHT.items()} | change
+    with pytest.raises(ValueError, match=message):
+        llm.update_weights({name: array for name, array in arrays.items() if array is not None})
+    assert_matches(run_cases(llm, CASES), CASES)
+
+
+def test_a_checkpoint_that_does_not_match_changes_nothing(llm, other_model, tmp_path):
+    folder = shutil.copytree(other_model, tmp_path / "model")
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
+    with pytest.raises(ValueError, match=r"the old weights stay: .*model\.safetensors"):
+        llm.update_weights(folder)
+    (folder / "config.json").write_text(json.dumps(CONFIGS["llama3"] | {"rope_theta": 9.0}))
+    with pytest.raises(ValueError, match="describes another model, with other rope"):
+        llm.update_weights(folder)
+    assert_matches(run_cases(llm, CASES), CASES)

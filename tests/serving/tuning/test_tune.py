@@ -1,0 +1,150 @@
+import json
+import logging
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file
+
+from meshserve import LoRARequest, SamplingParams
+from meshserve.kernels_pallas import dense
+from meshserve.serving.tuning.batches import Batches
+from tests.references.compare import assert_matches, reference_cases, run_cases
+from tests.references.tuning import ADAPTERS, EXAMPLES, SGD_RATE, TUNING, turns
+from tests.servers import MESHSERVE, ROOT, run_meshserve
+from tests.waiting import wait_for
+
+WEIGHTS = "adapter_model.safetensors"
+SHORT_RUN = {"steps": 6, "rank": 2, "alpha": 3, "batch_size": 2, "learning_rate": 0.01}
+
+
+@pytest.fixture
+def log(caplog):
+    caplog.set_level(logging.INFO, "meshserve")
+    return caplog
+
+
+def assert_same_factors(got, expected, tolerance=0):
+    got, expected = load_file(got), load_file(expected)
+    assert got.keys() == expected.keys()
+    for name in got:
+        np.testing.assert_allclose(got[name], expected[name], atol=tolerance, rtol=0, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("family", "devices", "micro_batch_tokens"),
+    [
+        ("llama3", 1, 512),
+        ("llama3", 2, 1),
+        pytest.param("gemma2", 1, 512, marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", 2, 512, marks=pytest.mark.slow),
+    ],
+)
+def test_losses_and_gradients_are_pefts(open_llm, tmp_path, family, devices, micro_batch_tokens):
+    with open_llm(family, tensor_parallel_size=devices) as llm:
+        settings = TUNING | {"micro_batch_tokens": micro_batch_tokens}
+        losses = llm.tune(EXAMPLES, output_dir=tmp_path, optimizer=optax.sgd(SGD_RATE), **settings)
+    with safe_open(expected := ADAPTERS / f"tuned_{family}.safetensors", "np") as stored:
+        np.testing.assert_allclose(losses, json.loads(stored.metadata()["losses"]), atol=1e-4)
+    assert_same_factors(tmp_path / WEIGHTS, expected, tolerance=2e-5)
+
+
+def test_attention_in_blocks_of_queries_is_the_same(monkeypatch):
+    arrays = np.random.default_rng(0).normal(size=(3, 24, 2, 8)).astype(np.float32)
+    positions, rule = np.r_[:15, :9], dense.ScoreRule(0.3, window=6)
+
+    def slopes():
+        return jax.jit(jax.grad(lambda arrays: (dense.packed_attention(*arrays, positions, rule) ** 2).sum()))(arrays)
+
+    whole = slopes()
+    monkeypatch.setattr(dense, "_QUERIES_AT_ONCE", 10)
+    np.testing.assert_allclose(slopes(), whole, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("base", "dtype"), [("llama3", "auto"), pytest.param("fp8_by_block", "bfloat16", marks=pytest.mark.slow)]
+)
+def test_the_same_llm_serves_what_it_has_learned(open_llm, tmp_path, base, dtype):
+    def answer(request):
+        params = SamplingParams(temperature=0, max_tokens=8)
+        return llm.chat(turns("What is the word?")["messages"], params, lora_request=request)[0].outputs[0].text
+
+    with open_llm(base, dtype=dtype, enable_lora=True, max_lora_rank=8, max_loras=2) as llm:
+        before = answer(None)
+        for word in "zorp", "quux":
+            llm.tune([turns("What is the word?", word)], output_dir=tmp_path, steps=40, learning_rate=0.02, rank=8)
+            assert answer(LoRARequest("word", 1, tmp_path)) == f" {word}"
+        assert answer(None) == before
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["adapter_config.json", WEIGHTS]
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(llm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("uninterrupted")
+    return llm.tune(EXAMPLES, output_dir=folder, **SHORT_RUN), folder / WEIGHTS
+
+
+def test_an_interrupted_run_resumes_to_the_same_result(llm, uninterrupted, tmp_path, monkeypatch, log):
+    batch_of = Batches.__getitem__
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patched.setattr(Batches, "__getitem__", lambda own, n: signal.raise_signal(2) if n == 3 else batch_of(own, n))
+        llm.tune(EXAMPLES, output_dir=tmp_path, checkpoint_steps=2, **SHORT_RUN)
+    cases = reference_cases("llama3")[3:5]
+    assert_matches(run_cases(llm, cases), cases)
+
+    with pytest.raises(ValueError, match="cannot be resumed: it had other examples"):
+        llm.tune(EXAMPLES[::-1], output_dir=tmp_path, **SHORT_RUN)
+    assert llm.tune(EXAMPLES, output_dir=tmp_path, **SHORT_RUN) == uninterrupted[0]
+    assert "Resuming after step 3" in log.text
+    assert_same_factors(tmp_path / WEIGHTS, uninterrupted[1])
+
+
+def test_a_run_that_the_first_release_left_resumes(open_llm, folder, uninterrupted, monkeypatch, log):
+    monkeypatch.chdir(folder.parent)
+    output = shutil.copytree(ADAPTERS / "interrupted-version-1", folder.parent / "adapter")
+    with open_llm(Path("model")) as llm:
+        np.testing.assert_allclose(llm.tune(EXAMPLES, output_dir=output, **SHORT_RUN), uninterrupted[0], atol=1e-3)
+    assert "Resuming after step 3" in log.text
+
+
+@pytest.mark.slow
+def test_the_command_resumes_after_it_is_killed(tiny_model, tmp_path):
+    (tmp_path / "examples.jsonl").write_text("\n".join(map(json.dumps, EXAMPLES)))
+    command = ["tune", tiny_model("llama3"), tmp_path / "examples.jsonl", "--steps", "120", "--checkpoint-steps", "10"]
+    with subprocess.Popen([*MESHSERVE, *command, "--output-dir", tmp_path / "killed"], cwd=ROOT) as process:
+        wait_for((tmp_path / "killed" / "interrupted-run" / "run.json").exists, seconds=120)
+        process.kill()
+    resumed, whole = (run_meshserve(*command, "--output-dir", tmp_path / name) for name in ("killed", "whole"))
+    assert "Resuming after step" in resumed.stderr
+    assert resumed.stdout == whole.stdout
+    assert whole.stdout.splitlines()[-1].startswith("120,")
+    assert_same_factors(tmp_path / "killed" / WEIGHTS, tmp_path / "whole" / WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"steps": 0}, "steps must be"),
+        ({"learning_rate": -1}, "learning_rate must be"),
+        ({"target_modules": ["query"]}, "each of target_modules must be"),
+        ({"optimizer": optax.sgd}, "must be an optax.GradientTransformation"),
+        ({"optimizer": optax.sgd(1), "learning_rate": 1}, "brings its own schedule"),
+        ({"optimizer": optax.sgd(1e30), "rank": 2, "alpha": 3}, "the loss is nan at step"),
+    ],
+    ids=range(6),
+)
+def test_bad_settings_are_named_and_write_no_adapter(llm, tmp_path, settings, message):
+    with pytest.raises(ValueError, match=message):
+        llm.tune(EXAMPLES, output_dir=tmp_path, **settings)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_models_folder_is_not_written_to(llm, folder):
+    with pytest.raises(ValueError, match="holds a model"):
+        llm.tune(EXAMPLES, output_dir=folder)
