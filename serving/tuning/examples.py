@@ -13,6 +13,7 @@ from meshserve.serving import checks
 from meshserve.serving.inputs.requests import RequestBuilder
 
 Examples = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+_ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython"
 
 
 class Passage(NamedTuple):
@@ -80,6 +81,11 @@ def _from_messages(example: Mapping[str, Any], builder: RequestBuilder) -> list[
 
     messages = checks.items("messages", example["messages"])
     render(len(messages), prompting=False)
+    # Templates take any role and a missing answer, and a run would then quietly learn the wrong thing.
+    for turn, message in enumerate(messages):
+        checks.one_of(f"messages[{turn}].role", message["role"], _ROLES)
+        if message.get("content") is None and not message.get("tool_calls"):
+            raise ValueError(f"messages[{turn}] has no content")
     # Each text ends with an answer, and has the spans of characters that are learned.
     texts: list[tuple[str, list[range]]] = []
     for turn in (turn for turn, message in enumerate(messages) if turn and message["role"] == "assistant"):

@@ -26,9 +26,11 @@ def test_a_file_as_editors_save_it(tmp_path, start, end):
         (b'{"messages": "Hello"}', ": messages must be a list"),
         (b'{"messages": [{"role": "user", "content": "Hi"}]}', ": it has no answer to learn"),
         (b'{"messages": [{"role": "robot", "content": "Hi"}]}', ": .*no robots"),
+        (b'{"messages": [{"role": "Assistant", "content": "Hi"}]}', r": messages\[0\].role must be .*'Assistant'"),
+        (b'{"messages": [{"role": "assistant", "contnet": "Hi"}]}', r": messages\[0\] has no content"),
         (json.dumps({"text": "x" * 300}).encode(), ": it has 302 tokens, but max_model_len is 256"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_line_is_named(llm, tmp_path, line, message):
     (file := tmp_path / "examples.jsonl").write_bytes(LINES[0].encode() + b"\n\n" + line)
