@@ -6,15 +6,14 @@ PATH is the interpreter of a separate environment that has torch, transformers a
 bytes, a new one for each trial so that no cache helps, and they take turns. Keep the machine otherwise idle.
 """
 
-import argparse
 import base64
 import io
 import statistics
-import subprocess
 import sys
 import time
 
 import numpy as np
+import torch_peer
 from PIL import Image
 
 SIZES = [(1600, 400), (640, 480)]
@@ -47,14 +46,11 @@ def serve_trials(model_name: str) -> None:
         print(int(tokens[0, -1]), time.perf_counter() - started, flush=True)
 
 
-def compare(model_name: str, torch_python: str, trials: int) -> None:
+def compare(model_name: str, ask: torch_peer.Ask, trials: int) -> None:
     from meshserve import LLM, SamplingParams
 
-    rng, command = np.random.default_rng(0), [torch_python, __file__, "--model", model_name, "--as-peer"]
-    with (
-        LLM(model_name, dtype="float32") as llm,
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer,
-    ):
+    rng = np.random.default_rng(0)
+    with LLM(model_name, dtype="float32") as llm:
 
         def turn(file: bytes) -> tuple[float, float, int]:
             messages, started = (
@@ -63,8 +59,7 @@ def compare(model_name: str, torch_python: str, trials: int) -> None:
             )
             (result,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)
             ours = time.perf_counter() - started
-            print(base64.b64encode(file).decode(), file=peer.stdin, flush=True)
-            token, theirs = peer.stdout.readline().split()
+            token, theirs = ask(base64.b64encode(file).decode()).split()
             assert result.outputs[0].token_ids == [int(token)]
             return ours, float(theirs), len(result.prompt_token_ids)
 
@@ -86,19 +81,5 @@ def compare(model_name: str, torch_python: str, trials: int) -> None:
             print("|", " | ".join([*cells, ratios]), "|", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--trials", type=int, default=5)
-    role = parser.add_mutually_exclusive_group(required=True)
-    role.add_argument("--torch-python", metavar="PATH")
-    role.add_argument("--as-peer", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.as_peer:
-        serve_trials(arguments.model)
-    else:
-        compare(arguments.model, arguments.torch_python, arguments.trials)
-
-
 if __name__ == "__main__":
-    main()
+    torch_peer.run(__doc__, "HuggingFaceTB/SmolVLM-256M-Instruct", compare, serve_trials)

@@ -6,11 +6,11 @@ PATH is the interpreter of a separate environment that has torch and transformer
 so that a machine whose speed drifts favours neither. Keep it otherwise idle.
 """
 
-import argparse
 import statistics
-import subprocess
 import sys
 import time
+
+import torch_peer
 
 # Prompts, tokens in, tokens out.
 LOADS = [(32, 128, 64), (1, 32, 64)]
@@ -35,22 +35,18 @@ def serve_trials(model_name: str) -> None:
         print(time.perf_counter() - started, flush=True)
 
 
-def compare(model_name: str, torch_python: str, trials: int) -> None:
+def compare(model_name: str, ask: torch_peer.Ask, trials: int) -> None:
     import numpy as np
 
     from meshserve import LLM
     from meshserve.serving.bench.offline import run_trial
     from meshserve.serving.bench.work import Load
 
-    rng, command = np.random.default_rng(0), [torch_python, __file__, "--model", model_name, "--as-peer"]
-    with (
-        LLM(model_name, dtype="float32") as llm,
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer,
-    ):
+    rng = np.random.default_rng(0)
+    with LLM(model_name, dtype="float32") as llm:
 
         def peer_seconds(load: Load) -> float:
-            print(*load, file=peer.stdin, flush=True)
-            return float(peer.stdout.readline())
+            return float(ask(" ".join(map(str, load))))
 
         print("| Load | meshserve | transformers | Ratio | Ratio in each trial |\n|---|---|---|---|---|")
         for load in map(Load._make, LOADS):
@@ -63,19 +59,5 @@ def compare(model_name: str, torch_python: str, trials: int) -> None:
             print(f"| {name} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f}x | {ratios} |", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--trials", type=int, default=5)
-    role = parser.add_mutually_exclusive_group(required=True)
-    role.add_argument("--torch-python", metavar="PATH")
-    role.add_argument("--as-peer", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.as_peer:
-        serve_trials(arguments.model)
-    else:
-        compare(arguments.model, arguments.torch_python, arguments.trials)
-
-
 if __name__ == "__main__":
-    main()
+    torch_peer.run(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", compare, serve_trials)

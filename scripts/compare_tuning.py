@@ -6,14 +6,14 @@ PATH is the interpreter of a separate environment that has torch, transformers a
 attention and the MLPs with AdamW, on texts of one length, so that neither pads. They take turns, trial by trial.
 """
 
-import argparse
 import json
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+
+import torch_peer
 
 TEXTS, TOKENS, STEPS, RANK = 4, 128, 2, 16
 WORDS = ["the", "river", "stone", "green", "walk", "under", "house", "seven", "light", "slow", "and", "bread"]
@@ -51,7 +51,7 @@ def serve_trials(model_name: str) -> None:
             print(loaded(input_ids=token_ids, labels=token_ids).loss.item(), flush=True)
 
 
-def compare(model_name: str, torch_python: str, trials: int) -> None:
+def compare(model_name: str, ask: torch_peer.Ask, trials: int) -> None:
     from meshserve import LLM, LoRARequest, SamplingParams
     from meshserve.serving.tuning.batches import Batches
 
@@ -59,10 +59,8 @@ def compare(model_name: str, torch_python: str, trials: int) -> None:
     starts, batch_of = [], Batches.__getitem__
     Batches.__getitem__ = lambda batches, step: starts.append(time.perf_counter()) or batch_of(batches, step)
 
-    command = [torch_python, __file__, "--model", model_name, "--as-peer"]
     with (
         LLM(model_name, enable_lora=True) as llm,
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer,
         tempfile.TemporaryDirectory() as folder,
     ):
         tokenizer, rng = llm.get_tokenizer(), random.Random(0)
@@ -70,8 +68,7 @@ def compare(model_name: str, torch_python: str, trials: int) -> None:
         rows = [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in texts]
 
         def ask_peer(job: str) -> float:
-            print(json.dumps([job, rows]), file=peer.stdin, flush=True)
-            return float(peer.stdout.readline())
+            return float(ask(json.dumps([job, rows])))
 
         def step_seconds() -> float:
             """Leaves out the first step, which compiles, and the last, whose end is not seen."""
@@ -94,19 +91,5 @@ def compare(model_name: str, torch_python: str, trials: int) -> None:
         print(f"loss of the adapter, loaded by peft: {ask_peer(folder):.5f}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--trials", type=int, default=3)
-    role = parser.add_mutually_exclusive_group(required=True)
-    role.add_argument("--torch-python", metavar="PATH")
-    role.add_argument("--as-peer", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.as_peer:
-        serve_trials(arguments.model)
-    else:
-        compare(arguments.model, arguments.torch_python, arguments.trials)
-
-
 if __name__ == "__main__":
-    main()
+    torch_peer.run(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", compare, serve_trials)
