@@ -1,6 +1,6 @@
 """The same loads on any OpenAI servers, through `meshserve bench serve`, as a table and a plot.
 
-    python scripts/compare_servers.py --output peers \\
+    MESHSERVE_EXTRAS=plot scripts/run python scripts/compare_servers.py --output peers \\
         --server meshserve http://127.0.0.1:8000 "meshserve serve MODEL" \\
         --server other http://127.0.0.1:8001
 

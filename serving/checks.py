@@ -1,8 +1,9 @@
 """Checks on values that users pass. Each returns the value as a plain Python one, or names what is wrong."""
 
+import contextlib
 import math
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -47,6 +48,14 @@ def items(name: str, value: Any, most: float = math.inf) -> list[Any]:
 def one_of(name: str, value: Any, choices: Iterable[Any]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {reprlib.repr(value)}")
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise ValueError(f"{what} cannot be used: {error}") from None
 
 
 def _require_within(name: str, value: float, low: float, high: float) -> None:

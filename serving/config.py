@@ -194,7 +194,10 @@ class EngineConfig:
     def open_draft_folder(self, *, config_only: bool = False) -> ModelFolder | None:
         if not ((wished := self.speculation) and wished.model):
             return None
-        return ModelFolder(wished.model, wished.revision, self.download_dir, self.load_timeout, config_only=config_only)
+        with checks.blaming("the draft model"):
+            return ModelFolder(
+                wished.model, wished.revision, self.download_dir, self.load_timeout, config_only=config_only
+            )
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":

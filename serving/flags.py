@@ -188,7 +188,10 @@ def count(text: str) -> int:
 
 
 def json_value(text: str) -> Any:
-    return json.loads(text)
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
 
 
 def limits(text: str) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -26,6 +27,8 @@ from meshserve.serving.overview import engine_facts
 from meshserve.serving.sampling_params import SamplingParams
 from meshserve.serving.tuning.examples import Examples, read_examples
 from meshserve.serving.tuning.settings import TuningSettings
+
+logger = logging.getLogger(__name__)
 
 PromptType = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -140,14 +143,21 @@ class LLM(ShownAsTable):
         """What a call without `sampling_params` uses: the defaults, changed by generation_config.json."""
         return SamplingParams(**self._builder.model_defaults)
 
-    @contextlib.contextmanager
-    def profile(self, folder: str | os.PathLike[str]) -> Iterator[None]:
+    def profile(self, folder: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Records a JAX trace of all that the engine does inside the `with` block, for XProf or Perfetto."""
-        self._frontend.ask(Trace(str(Path(folder).expanduser().absolute()))).result()
-        try:
-            yield
-        finally:
-            self._frontend.ask(Trace(None)).result()
+
+        @contextlib.contextmanager
+        def recording() -> Iterator[None]:
+            reminder.detach()
+            self._frontend.ask(Trace(str(Path(folder).expanduser().absolute()))).result()
+            try:
+                yield
+            finally:
+                self._frontend.ask(Trace(None)).result()
+
+        block = recording()
+        reminder = weakref.finalize(block, logger.warning, "Nothing was recorded. Write `with llm.profile(folder):`.")
+        return block
 
     def close(self) -> None:
         """Frees the devices. Calls that are still running raise EngineError."""

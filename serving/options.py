@@ -23,7 +23,7 @@ def check_options(settings: Any) -> None:
         if declared.type is bool:
             value = checks.boolean(declared.name, value)
         if declared.type == dict | None and not isinstance(value, dict | None):
-            raise ValueError(f"{declared.name} must be a JSON object")
+            raise ValueError(f"{declared.name} must be a dict, or a JSON object in a flag")
         if value is not None and rules.get("least") is not None:
             value = checks.integer(declared.name, value, rules["least"])
         if value is not None and rules.get("choices"):

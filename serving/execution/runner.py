@@ -23,7 +23,7 @@ class Runner:
     def __init__(self, architecture: Architecture, capacity: Capacity, buckets: Buckets, executor: Executor) -> None:
         self.capacity, self.executor, self._buckets = capacity, executor, buckets
         self.draft: Runner | None = None
-        self._vocab_size = architecture.config.vocab_size
+        self.vocab_size = architecture.config.vocab_size
         self._pixel_type = architecture.vision.tiling.pixel_type if architecture.vision else None
         # By slot. The extra row pads batches.
         self._no_slot = capacity.max_sequences
@@ -58,12 +58,12 @@ class Runner:
 
     def _set_up_slot(self, chunk: Chunk) -> SlotSetup:
         sequence = chunk.sequence
-        self._settings[chunk.slot] = settings.settings_row(sequence.request, chunk.slot, self._vocab_size)
+        self._settings[chunk.slot] = settings.settings_row(sequence.request, chunk.slot, self.vocab_size)
         own = self._settings[chunk.slot]
         self._needs_sampler[chunk.slot] = own["temperature"] or own["uses_history"]
         self._needs_scores[chunk.slot] = sequence.request.params.logprobs is not None
         pages = [np.array([0] * run.first + [*run.pages], np.int32) for run in sequence.runs if chunk.start > 0]
-        history = settings.history_row(sequence, self._vocab_size) if settings.uses_history(sequence.request) else ()
+        history = settings.history_row(sequence, self.vocab_size) if settings.uses_history(sequence.request) else ()
         return SlotSetup(chunk.slot, pages, [*history])
 
     def _tile_batches(self, tiles: Mapping[int, np.ndarray]) -> list[TileBatch]:
@@ -82,7 +82,7 @@ class Runner:
             return Rows(picked, scored)
         chosen = self._settings[slots]
         chosen["position"][:count] = [position + 1 for _, position, _ in rows]
-        masks = allowing_all(len(slots), self._vocab_size) if allowed else None
+        masks = allowing_all(len(slots), self.vocab_size) if allowed else None
         for number, (chunk, position, _) in enumerate(rows):
             if guesses := chunk.draft and chunk.guesses_up_to(position):
                 chosen["guesses"][number], chosen["guess"][number] = guesses, chunk.draft[guesses - 1]

@@ -1,10 +1,9 @@
 """From a `LoRARequest` to an adapter that is known to fit the model."""
 
-import contextlib
 import functools
 import os
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,12 +31,12 @@ class LoRARequest:
 
 
 def read_adapter(name: str, path: str, config: EngineConfig) -> Adapter:
-    with _blaming(name), Readers(config.load_timeout) as readers:
+    with checks.blaming(f"adapter {name!r}"), Readers(config.load_timeout) as readers:
         return read_peft(ModelFolder(path, None, config.download_dir, config.load_timeout), readers)
 
 
 def require_fit(name: str, adapter: Adapter, config: EngineConfig, info: EngineInfo) -> None:
-    with _blaming(name):
+    with checks.blaming(f"adapter {name!r}"):
         adapter.require_fit(info.adaptable, config.max_lora_rank, info.dtype)
 
 
@@ -67,11 +66,3 @@ class AdapterCache:
         files = [file.stat() for name in FILES if (file := Path(request.lora_path, name).expanduser()).exists()]
         version = tuple((file.st_ino, file.st_size, file.st_ctime_ns) for file in files)
         return self._read(request.lora_name, os.fspath(request.lora_path), version)
-
-
-@contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        raise ValueError(f"adapter {name!r} cannot be used: {error}") from None

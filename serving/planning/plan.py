@@ -15,6 +15,7 @@ from meshserve.model.architecture import Architecture, read_architecture
 from meshserve.model.checkpoints.folder import ModelFolder, StoredConfig
 from meshserve.model.layers.weight import Placement
 from meshserve.model.text.decoder import Decoder
+from meshserve.serving import checks
 from meshserve.serving.config import EngineConfig
 from meshserve.serving.planning.devices import GIB, Device
 from meshserve.serving.planning.needs import Needs
@@ -61,7 +62,8 @@ def _saved_as(stored: StoredConfig) -> str | None:
 def read_draft(config: EngineConfig, folder: ModelFolder | None, served: Architecture) -> Architecture | None:
     if not (folder and config.speculation):
         return None
-    draft = read_architecture(folder, config.speculation.quantization)
+    with checks.blaming("the draft model"):
+        draft = read_architecture(folder, config.speculation.quantization)
     if draft.vision:
         raise ValueError("the draft model in speculative_config must be a text model")
     if abs(draft.config.vocab_size - served.config.vocab_size) > _VOCABULARY_PADDING:

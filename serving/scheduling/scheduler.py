@@ -110,14 +110,15 @@ class Scheduler:
                 plan.tokens, sequence.computed, sequence.in_flight = plan.tokens + 1, length, sequence.in_flight + 1
             elif self._make_room(plan, sequence):
                 self._add_chunk(plan, sequence)
-        if drafts:
-            plan.chunks = [self._with_draft(plan, chunk, drafts.get(chunk.sequence, [])) for chunk in plan.chunks]
-        while self._waiting and self._free_slots and plan.tokens < budget and not (plan.ends_partway or plan.drafted):
+        while self._waiting and self._free_slots and plan.tokens < budget and not plan.ends_partway:
             first = next(iter(self._waiting.values()))
             if not ((admitted := self._next_in_line(first)) and self._admit(plan, admitted)):
                 break
             first.overtaken += admitted is not first
             plan.admitted.append(self._add_chunk(plan, admitted))
+        # A newcomer goes before guesses, or a run of right ones would keep it waiting.
+        if drafts and not plan.admitted:
+            plan.chunks = [self._with_draft(plan, chunk, drafts.get(chunk.sequence, [])) for chunk in plan.chunks]
         self._steps += bool(plan.chunks)
         return plan
 

@@ -36,6 +36,8 @@ class SpeculativeConfig:
         checks.one_of("the method in speculative_config", method, ("ngram", "draft_model"))
         if isinstance(model := settings.get("model"), str | os.PathLike) != (method == "draft_model"):
             raise ValueError('speculative_config needs either "method": "ngram", or a draft as its "model"')
+        if model == "":
+            raise ValueError("the model in speculative_config is empty")
         if model is not None:
             settings["model"] = os.fspath(model)
         if "num_speculative_tokens" not in settings:

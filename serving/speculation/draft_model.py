@@ -11,7 +11,7 @@ from meshserve.serving.scheduling.sequence import Sequence
 # After each miss a sequence goes without drafts for four times as many tokens, up to this many.
 _LONGEST_REST = 256
 # Those that do not depend on what has been generated, which a wrong guess would falsify.
-_SHARED_SETTINGS = "temperature", "top_p", "top_k", "min_p", "logit_bias"
+_SHARED_SETTINGS = "temperature", "top_p", "top_k", "min_p"
 
 
 class ModelDrafter:
@@ -47,14 +47,22 @@ class ModelDrafter:
         if sequence not in self._copies:
             # With the same seed and settings, the two models draw the same token wherever they nearly agree.
             request = sequence.request
-            params = SamplingParams(**{name: getattr(request.params, name) for name in _SHARED_SETTINGS})
-            plain = dataclasses.replace(request, prompt=[*sequence.token_ids], params=params, images=(), adapter=None)
+            bias = {n: value for n, value in (request.params.logit_bias or {}).items() if n < self._runner.vocab_size}
+            params = SamplingParams(logit_bias=bias, **{key: getattr(request.params, key) for key in _SHARED_SETTINGS})
+            prompt = self._readable(sequence.token_ids)
+            plain = dataclasses.replace(
+                request, prompt=prompt, params=params, stop_token_ids=frozenset(), images=(), adapter=None
+            )
             self._copies[sequence] = self._scheduler.add(plain)
         copy = self._copies[sequence]
-        copy.token_ids += sequence.token_ids[len(copy.token_ids) :]
+        copy.token_ids += self._readable(sequence.token_ids[len(copy.token_ids) :])
         copy.computed = min(copy.computed, len(copy.token_ids) - 1)
         copy.final_length = min(len(copy.token_ids) + count, self._runner.capacity.max_model_len)
         return copy
+
+    def _readable(self, token_ids: list[int]) -> list[int]:
+        """The served model may have added tokens, such as an image's."""
+        return [token_id if token_id < self._runner.vocab_size else 0 for token_id in token_ids]
 
     def _known(self, token_ids: list[int]) -> list[int]:
         """The draft model's vocabulary may be padded further than the served one's."""

@@ -314,7 +314,7 @@ def test_a_bad_engine_argument_is_named(arguments):
         LLM("any", **arguments)
 
 
-def test_a_profile_names_the_hosts_work_and_the_models_parts(llm, tmp_path):
+def test_a_profile_names_the_hosts_work_and_the_models_parts(llm, tmp_path, caplog):
     llm.generate("Hello", SamplingParams(max_tokens=2))
     with llm.profile(tmp_path):
         llm.generate("Hello", SamplingParams(max_tokens=2))
@@ -322,6 +322,9 @@ def test_a_profile_names_the_hosts_work_and_the_models_parts(llm, tmp_path):
     for name in (b"schedule", b"dispatch", b"wait for tokens", b"layer_1", b"attention", b"mlp", b"head"):
         assert name in trace.read_bytes()
 
+    assert "Nothing was recorded" not in caplog.text
+    llm.profile(tmp_path)
+    assert "Nothing was recorded" in caplog.text
     with pytest.raises(ValueError, match="the profile cannot be recorded"), llm.profile(trace / "below a file"):
         pass
     assert llm.generate("Hello")[0].finished

@@ -35,7 +35,8 @@ def speculating(request, open_llm, tiny_model):
 
 def outcomes(llm, prompts, params):
     results = llm.generate(prompts, params, use_tqdm=False)
-    return [(o.token_ids, o.text, o.finish_reason, o.stop_reason) for result in results for o in result.outputs]
+    outputs = [output for result in results for output in result.outputs]
+    return [(o.token_ids, o.text, o.finish_reason, o.stop_reason, [*map(sorted, o.logprobs or [])]) for o in outputs]
 
 
 def test_greedy_output_is_that_of_transformers(speculating):
@@ -84,6 +85,16 @@ def test_sampled_output_keeps_its_distribution(speculating, llm):
     assert stats.chisquare([counts[e] for e in endings], [len(drawn) * chance(e) for e in endings]).pvalue > 0.001
 
 
+def test_tokens_that_the_draft_model_lacks(open_llm, tiny_model, folder):
+    stored = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(stored | {"vocab_size": 429}))
+    params = SamplingParams(temperature=0, max_tokens=9, logit_bias={400: 100, 70: 1}, stop_token_ids=[410])
+    smaller = {"model": tiny_model("llama3"), "num_speculative_tokens": 3}
+    with open_llm(folder, load_format="dummy", speculative_config=smaller) as llm:
+        assert outcomes(llm, {"prompt_token_ids": [70, 420]}, params)[0][0] == [400] * 9
+        assert llm._frontend.load.drafts
+
+
 def test_it_backs_off_from_a_bad_draft_model_and_a_full_batch(open_llm, tiny_model, llm):
     params = SamplingParams(temperature=0, max_tokens=200, ignore_eos=True)
     stranger = {"model": tiny_model("mistral"), "num_speculative_tokens": 2, "disable_by_batch_size": 2}
@@ -110,6 +121,8 @@ def test_on_a_mesh_with_sliding_windows_and_too_few_pages(open_llm, tiny_model):
         ({"num_speculative_tokens": 2}, 'needs either "method": "ngram", or a draft'),
         (NGRAMS | {"num_speculative_tokens": 0}, "num_speculative_tokens in speculative_config must be"),
         (NGRAMS | {"prompt_lookup_min": 4, "prompt_lookup_max": 2}, "prompt_lookup_max in speculative_config"),
+        ({"model": "", "num_speculative_tokens": 2}, "the model in speculative_config is empty"),
+        ({"model": "/nowhere", "num_speculative_tokens": 2}, "the draft model cannot be used: .*nowhere"),
         (NGRAMS | {"lookup": 2}, "a key of speculative_config must be one of"),
     ],
 )

@@ -192,6 +192,16 @@ def test_every_request_ends_as_it_would_alone_and_no_page_leaks(arriving, capaci
             assert simulation.scored[request.id] == list(range(wanted))
 
 
+def test_a_newcomer_does_not_wait_for_the_drafts_to_end():
+    simulation = Simulation(Capacity(32, PAGE, 64, 4, 8), guessing=True)
+    simulation.scheduler.add(make_request(0, [1, 2], 60))
+    assert [bool(simulation.step().drafted) for _ in range(3)] == [False, True, True]
+    simulation.scheduler.add(make_request(1, [3], 1))
+    simulation.step()
+    assert simulation.finished == {1}
+    assert simulation.step().drafted
+
+
 def test_decodes_ride_along_with_a_long_prompt():
     simulation = Simulation(Capacity(32, PAGE, 64, 4, 8))
     simulation.scheduler.add(make_request(0, [1, 2], 20))
