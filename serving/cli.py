@@ -161,8 +161,10 @@ def _tune(arguments: argparse.Namespace) -> None:
     # Whatever can be refused is, before the model loads.
     EngineConfig(**given).require_tunable()
     TuningSettings(**settings)
-    read_examples(arguments.examples)
-    losses = meshserve.LLM(**given).tune(arguments.examples, output_dir=arguments.output_dir, **settings)
+    examples = read_examples(arguments.examples)
+    # So that a job that is preempted saves its state, as on Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    losses = meshserve.LLM(**given).tune(examples, output_dir=arguments.output_dir, **settings)
     print("step,loss", *(f"{step},{loss:.6g}" for step, loss in enumerate(losses, 1)), sep="\n")
 
 

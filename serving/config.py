@@ -12,34 +12,11 @@ from meshserve.model.checkpoints.readers import DEFAULT_TIMEOUT
 from meshserve.serving import checks
 from meshserve.serving.options import check_options, option
 from meshserve.serving.speculation.config import SpeculativeConfig
+from meshserve.serving.vllm_arguments import IGNORED, UNSUPPORTED
 from meshserve.sharding.layout import Layout
 
 logger = logging.getLogger(__name__)
 
-# vLLM's arguments that have nothing to act on here.
-IGNORED_ARGUMENTS = (
-    "compilation_config",
-    "disable_custom_all_reduce",
-    "disable_log_stats",
-    "disable_mm_preprocessor_cache",
-    "disable_sliding_window",
-    "enable_chunked_prefill",
-    "enable_expert_parallel",
-    "enforce_eager",
-    "fully_sharded_loras",
-    "lora_dtype",
-    "max_seq_len_to_capture",
-    "mm_encoder_tp_mode",
-    "mm_processor_cache_gb",
-    "swap_space",
-    "tokenizer_mode",
-    "trust_remote_code",
-)
-# vLLM's arguments for features that are missing here, each with the values that do not ask for its feature.
-UNSUPPORTED_ARGUMENTS = {
-    "cpu_offload_gb": (0,),
-    "allowed_local_media_path": ("",),
-}
 _MOST_IMAGES = 100
 _IMAGE_SETTINGS = (
     *("size", "max_image_size", "do_image_splitting", "num_crops", "do_pad", "resample"),
@@ -203,13 +180,13 @@ class EngineConfig:
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":
         known = [declared.name for declared in fields(cls)]
         for name, value in arguments.items():
-            if name in UNSUPPORTED_ARGUMENTS:
-                if value not in (None, *UNSUPPORTED_ARGUMENTS[name]):
+            if name in UNSUPPORTED:
+                if value not in (None, *UNSUPPORTED[name]):
                     raise ValueError(f"{name}={value!r} is not supported")
-            elif name not in known and name not in IGNORED_ARGUMENTS:
-                close = difflib.get_close_matches(name, [*known, *IGNORED_ARGUMENTS], n=1)
+            elif name not in known and name not in IGNORED:
+                close = difflib.get_close_matches(name, [*known, *IGNORED], n=1)
                 raise TypeError(f"unknown argument {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
-        if ignored := [name for name in arguments if name in IGNORED_ARGUMENTS]:
+        if ignored := [name for name in arguments if name in IGNORED]:
             logger.warning("Ignoring vLLM arguments that have no effect in meshserve: %s", ", ".join(ignored))
         return cls(**{name: value for name, value in arguments.items() if name in known})
 

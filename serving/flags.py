@@ -12,7 +12,7 @@ from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
-from meshserve.serving.config import UNSUPPORTED_ARGUMENTS
+from meshserve.serving.vllm_arguments import IGNORED, IGNORED_SWITCHES, IGNORED_VALUES, UNSUPPORTED
 
 logger = logging.getLogger(__name__)
 
@@ -25,32 +25,6 @@ _SHORT_FLAGS = {
     "node_rank": "-r",
     "compilation_config": "-cc",
     "optimization_level": "-O",
-}
-# vLLM's flags that tune what is not here, or ask for what is always so.
-_IGNORED_SWITCHES = (
-    *("disable_sliding_window", "enable_log_deltas", "headless", "disable_mm_preprocessor_cache"),
-    *("async_scheduling", "disable_cascade_attn", "disable_custom_all_reduce", "disable_fastapi_docs"),
-    *("disable_frontend_multiprocessing", "disable_hybrid_kv_cache_manager", "disable_log_requests"),
-    *("disable_log_stats", "disable_uvicorn_access_log", "enable_auto_tool_choice", "enable_chunked_prefill"),
-    *("enable_expert_parallel", "enable_flashinfer_autotune", "enable_prompt_tokens_details"),
-    *("enable_request_id_headers", "enable_server_load_tracking", "enforce_eager", "language_model_only"),
-    *("fully_sharded_loras", "trust_remote_code", "use_tqdm_on_load", "use_v2_block_manager"),
-)
-_IGNORED_VALUES = (
-    *("max_long_partial_prefills", "max_num_partial_prefills", "mm_encoder_tp_mode"),
-    *("api_server_count", "chat_template_content_format", "code_revision", "compilation_config", "config_format"),
-    *("cudagraph_capture_sizes", "device", "disable_access_log_for_endpoints", "guided_decoding_backend"),
-    *("ignore_patterns", "linear_backend", "lora_dtype", "long_prefill_token_threshold"),
-    *("max_cudagraph_capture_size", "max_log_len", "max_parallel_loading_workers", "max_seq_len_to_capture"),
-    *("mm_processor_cache_gb", "model_impl", "model_loader_extra_config", "moe_backend", "num_scheduler_steps"),
-    *("optimization_level", "performance_mode", "preemption_mode", "prefix_caching_hash_algo"),
-    *("safetensors_load_strategy", "stream_interval", "structured_outputs_config", "swap_space", "tokenizer_mode"),
-    *("tokenizer_pool_size", "uvicorn_log_level"),
-)
-# Ignoring these would change answers, or who can reach them. Each has the values that ask for nothing.
-_UNSUPPORTED = UNSUPPORTED_ARGUMENTS | {
-    **dict.fromkeys(("middleware", "reasoning_parser", "uds"), ()),
-    **{"runner": ("auto", "generate"), "task": ("auto", "generate"), "scheduling_policy": ("fcfs",)},
 }
 # vLLM's values that come to the same as leaving the flag out.
 _MEANING_THE_DEFAULT = {
@@ -88,19 +62,19 @@ def add_options(group: Any, settings: type, only: Container[str] | None = None) 
 
 def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
     hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-    for name in _IGNORED_SWITCHES:
+    for name in IGNORED_SWITCHES:
         parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, **hidden)
-    for name in (*_IGNORED_VALUES, *_UNSUPPORTED, "hf_token"):
+    for name in (*IGNORED_VALUES, *UNSUPPORTED, "hf_token"):
         several = name in ("cudagraph_capture_sizes", "ignore_patterns")
         parser.add_argument(*_spellings(name), nargs="+" if several else None, **hidden)
 
 
 def apply_vllm_flags(arguments: argparse.Namespace) -> None:
     given = vars(arguments)
-    for name in _UNSUPPORTED.keys() & given.keys():
-        if str(given[name]) not in map(str, _UNSUPPORTED[name]):
+    for name in UNSUPPORTED.keys() & given.keys():
+        if str(given[name]) not in map(str, UNSUPPORTED[name]):
             raise ValueError(f"{flag(name)} {given[name]!r} is not supported")
-    if ignored := [flag(name) for name in given if name in (*_IGNORED_SWITCHES, *_IGNORED_VALUES)]:
+    if ignored := [flag(name) for name in given if name in IGNORED]:
         logger.warning("Ignoring vLLM flags that have no effect in meshserve: %s", ", ".join(ignored))
     if "hf_token" in given:
         os.environ["HF_TOKEN"] = given["hf_token"]

@@ -6,6 +6,7 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import fields, replace
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
@@ -125,6 +126,8 @@ class LLM(ShownAsTable):
         from meshserve.serving.tuning.run import TuningRun
 
         self._builder.config.require_tunable()
+        for name in settings:
+            checks.one_of("a setting of tune", name, [field.name for field in fields(TuningSettings)])
         run = TuningRun(self._frontend, TuningSettings(**settings), optimizer)
         return run.run(read_examples(examples), Path(output_dir).expanduser().absolute(), use_tqdm=use_tqdm)
 
@@ -133,7 +136,14 @@ class LLM(ShownAsTable):
 
         If they do not match, it raises ValueError and the old weights go on serving.
         """
-        self._frontend.ask(NewWeights(_weights(path_or_arrays))).result()
+        done = self._frontend.ask(NewWeights(source := _weights(path_or_arrays)))
+        try:
+            done.result()
+        except KeyboardInterrupt:
+            logger.warning("The update cannot be stopped. Later requests get the new weights, unless they are refused.")
+            raise
+        if isinstance(source, str):
+            self._builder.config = replace(self._builder.config, model=source, revision=None)
 
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""

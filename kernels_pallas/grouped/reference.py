@@ -41,7 +41,7 @@ class XlaGroupedProduct:
 
 @dataclass(frozen=True)
 class DifferentiableGroupedProduct:
-    """In x alone. JAX cannot go back through a loop whose length is data, but the way back is a grouped product too."""
+    """In x alone. JAX cannot differentiate a loop whose length is data, but the derivative is a grouped product."""
 
     name = "XLA"
 

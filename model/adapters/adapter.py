@@ -28,7 +28,12 @@ class Adapter(NamedTuple):
             digest.update(down.tobytes() + up.tobytes())
         return cls(digest.digest(), dict(layers))
 
-    def require_fit(self, shapes: Mapping[str, tuple[int, int]], max_rank: int, dtype: str) -> None:
+    def require_rank(self, highest: int) -> None:
+        name = max(self.layers, key=lambda name: len(self.layers[name].down))
+        if (rank := len(self.layers[name].down)) > highest:
+            raise ValueError(f"its {name} has rank {rank}, but max_lora_rank is {highest}")
+
+    def require_fit(self, shapes: Mapping[str, tuple[int, int]], dtype: str) -> None:
         """`shapes` are those of the model's weights that may be adapted."""
         largest = np.finfo(np.float16 if dtype == "float16" else np.float32).max
         for name, (down, up) in self.layers.items():
@@ -38,8 +43,6 @@ class Adapter(NamedTuple):
                 )
             if (shape := (len(up), down.shape[1])) != shapes[name]:
                 raise ValueError(f"its {name} is {shape} and the model's {shapes[name]}: it was made for another model")
-            if len(down) > max_rank:
-                raise ValueError(f"its {name} has rank {len(down)}, but max_lora_rank is {max_rank}")
             # Adapters share their products, where a NaN times another's zero is still a NaN.
             if not (np.abs(down).max() <= largest and np.abs(up).max() <= largest):
                 raise ValueError(f"its {name} has numbers that are not finite in {dtype}")

@@ -48,7 +48,7 @@ def read_weights(sources: list[Source], readers: Readers) -> Iterator[dict[str, 
         for load in loads:
             load.start(readers)
         for load in loads:
-            load.wait(readers)
+            load.wait(readers).require_finite()
     return (loads.popleft().place() for _ in sources)
 
 
@@ -98,6 +98,11 @@ class _Load:
         for copy in self._copies:
             readers.wait(copy)
         return self
+
+    def require_finite(self) -> None:
+        if not all(np.isfinite(block).all() for block in self._blocks.values()):
+            names = " or ".join(part.name for part in self._source.parts[:3])
+            raise ValueError(f"{names} has numbers that are not finite in {self._dtype}")
 
     def place(self) -> dict[str, jax.Array]:
         path, declared = self._source.path, self._source.declared

@@ -95,7 +95,7 @@ class _Server:
                     service.phase = phase
                 case EngineInfo() if service.phase != STOPPING:
                     for name, adapter in service.adapters.items():
-                        require_fit(name, adapter, self._config, message)
+                        require_fit(name, adapter, message)
                     await self._open(
                         Frontend(RequestBuilder(self._config, self._folder, tokenizer, message), engine.send)
                     )

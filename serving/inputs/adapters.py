@@ -32,12 +32,14 @@ class LoRARequest:
 
 def read_adapter(name: str, path: str, config: EngineConfig) -> Adapter:
     with checks.blaming(f"adapter {name!r}"), Readers(config.load_timeout) as readers:
-        return read_peft(ModelFolder(path, None, config.download_dir, config.load_timeout), readers)
+        adapter = read_peft(ModelFolder(path, None, config.download_dir, config.load_timeout), readers)
+        adapter.require_rank(config.max_lora_rank)
+    return adapter
 
 
-def require_fit(name: str, adapter: Adapter, config: EngineConfig, info: EngineInfo) -> None:
+def require_fit(name: str, adapter: Adapter, info: EngineInfo) -> None:
     with checks.blaming(f"adapter {name!r}"):
-        adapter.require_fit(info.adaptable, config.max_lora_rank, info.dtype)
+        adapter.require_fit(info.adaptable, info.dtype)
 
 
 class AdapterCache:
@@ -48,7 +50,7 @@ class AdapterCache:
 
         @functools.lru_cache(config.host_adapters)
         def read(name: str, path: str, version: object) -> Adapter:
-            require_fit(name, adapter := read_adapter(name, path, config), config, info)
+            require_fit(name, adapter := read_adapter(name, path, config), info)
             return adapter
 
         self._read = read

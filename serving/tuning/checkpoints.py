@@ -39,10 +39,13 @@ class Checkpoints:
                 raise ValueError(f"it had other {', '.join(changed)}")
             stored = ocp.load(self._folder / f"step-{len(record['losses'])}")["leaves"]
         except Exception as error:
-            raise ValueError(
-                f"the run in {self._folder} cannot be resumed: {error}; name another output_dir, or turn resume off"
-            ) from None
+            raise self.refusal(error) from None
         return jax.tree.unflatten(jax.tree.structure(start), stored), record["losses"]
+
+    def refusal(self, cause: object) -> ValueError:
+        return ValueError(
+            f"the run in {self._folder} cannot be resumed: {cause}; name another output_dir, or turn resume off"
+        )
 
     def save(self, state: Any, losses: list[float]) -> None:
         name = f"step-{len(losses)}"

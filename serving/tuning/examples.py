@@ -12,7 +12,6 @@ import numpy as np
 from meshserve.serving import checks
 from meshserve.serving.inputs.requests import RequestBuilder
 
-Examples = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 _ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython"
 
 
@@ -22,8 +21,17 @@ class Passage(NamedTuple):
     learned: np.ndarray
 
 
-def read_examples(examples: Examples) -> dict[str, Any]:
-    """By what messages call each. It needs no model, so a bad file is refused before one loads."""
+class NamedExamples(dict[str, Any]):
+    """By what messages call each."""
+
+
+Examples = str | os.PathLike[str] | Iterable[Mapping[str, Any]] | NamedExamples
+
+
+def read_examples(examples: Examples) -> NamedExamples:
+    """It needs no model, so a bad file is refused before one loads."""
+    if isinstance(examples, NamedExamples):
+        return examples
     if isinstance(examples, str | os.PathLike):
         named = dict(_lines(Path(examples).expanduser()))
     else:
@@ -33,7 +41,7 @@ def read_examples(examples: Examples) -> dict[str, Any]:
             raise ValueError(f'{name} must have either "messages" or "text", and is {reprlib.repr(each)}')
     if not named:
         raise ValueError("there are no examples")
-    return named
+    return NamedExamples(named)
 
 
 def _lines(file: Path) -> Iterator[tuple[str, Any]]:

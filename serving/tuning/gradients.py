@@ -1,7 +1,7 @@
 """An adapter's loss and gradients, through the engine's own layers, a layer at a time.
 
-The way forward keeps only each layer's input, and the way back computes the layer again. So memory is one layer's, and
-layers of one kind share two small programs.
+The forward pass keeps only each layer's input, and the backward pass computes the layer again. So memory is one
+layer's, and layers of one kind share two small programs.
 """
 
 import functools
@@ -47,7 +47,7 @@ class Gradients:
         self._zeros = jit(lambda tree: jax.tree.map(jnp.zeros_like, tree))
 
     def __call__(self, trained: Trained, batches: list[MicroBatch]) -> tuple[Array, Trained]:
-        """Both are sums over the tokens. Means would be too small for float16 on the way back."""
+        """Both are sums over the tokens. Means would be too small for float16 in the backward pass."""
         layers = self._model.own_layers
         factors = [_within(trained, f"layers.{number}.") for number in range(len(layers))]
         sums, loss = list(map(self._zeros, factors)), self._zeros(np.float32(0))

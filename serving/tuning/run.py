@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 from jaxtyping import Array
 
@@ -17,7 +18,7 @@ from meshserve.model.adapters.peft import write_peft
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.console import progress_bar
 from meshserve.serving.frontend import Frontend
-from meshserve.serving.tuning.batches import Batches
+from meshserve.serving.tuning.batches import Batches, MicroBatch
 from meshserve.serving.tuning.checkpoints import Checkpoints, open_checkpoints
 from meshserve.serving.tuning.examples import Passage, tokenize
 from meshserve.serving.tuning.gradients import Gradients, Trained
@@ -78,7 +79,9 @@ class TuningRun:
         settings, whole, first = self._settings, sharding(model.place.mesh), len(losses)
         gradients = Gradients(model, self._info.max_model_len, settings.scale)
         update = jax.jit(functools.partial(_update, self._optimizer), out_shardings=whole)
-        if not losses:
+        if losses:
+            self._require_same_weights(gradients, batches[0], losses[0], saved, whole)
+        else:
             state = state._replace(optimizer=jax.jit(self._optimizer.init, out_shardings=whole)(state.trained))
         # One name for both, so that an interrupt cannot come between them.
         done, state = first, jax.device_put(state, whole)
@@ -87,7 +90,7 @@ class TuningRun:
             with progress_bar("Tuning", settings.steps, unit="step", initial=first, disable=not use_tqdm) as bar:
                 for step in range(first, settings.steps):
                     micro_batches = batches[step]
-                    tokens = sum(len(batch.targets) for batch in micro_batches)
+                    tokens = _learned_tokens(micro_batches)
                     loss, sums = gradients(reached[1].trained, micro_batches)
                     losses.append(float(loss) / tokens)
                     if not math.isfinite(losses[-1]):
@@ -98,12 +101,23 @@ class TuningRun:
                     if reached[0] % settings.checkpoint_steps == 0 and reached[0] < settings.steps:
                         saved.save(reached[1], losses)
                         done = reached[0]
-            return jax.device_get(reached[1].trained)
+            trained = jax.device_get(reached[1].trained)
+            if not all(np.isfinite(factor).all() for factor in jax.tree.leaves(trained)):
+                raise ValueError("the adapter is not finite after the last step; lower the learning rate")
+            return trained
         except KeyboardInterrupt:
             if reached[0] > done:
                 saved.save(reached[1], losses[: reached[0]])
                 logger.info("Saved step %d. The same call goes on from there.", reached[0])
             raise
+
+    def _require_same_weights(
+        self, gradients: Gradients, first: list[MicroBatch], was: float, saved: Checkpoints, whole: jax.NamedSharding
+    ) -> None:
+        """A run's first loss is the base's own, so it tells the weights on any mesh, wherever they came from."""
+        loss = float(gradients(jax.device_put(self._start, whole), first)[0]) / _learned_tokens(first)
+        if not math.isclose(loss, was, rel_tol=1e-3 if self._info.dtype == "float32" else 1e-2):
+            raise saved.refusal(f"it had other base weights, whose first loss was {was:.4f} and not {loss:.4f}")
 
     def _identity(self, tokenized: list[list[Passage]], shapes: _State) -> dict[str, Any]:
         examples = hashlib.sha256()
@@ -118,6 +132,10 @@ class TuningRun:
             "examples": examples.hexdigest(),
             "shapes of adapter and optimizer": hashlib.sha256(state.encode()).hexdigest(),
         }
+
+
+def _learned_tokens(micro_batches: list[MicroBatch]) -> int:
+    return sum(len(batch.targets) for batch in micro_batches)
 
 
 def _adamw(settings: TuningSettings) -> optax.GradientTransformation:

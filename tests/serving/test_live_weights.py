@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from safetensors.numpy import save_file
 
 from meshserve import SamplingParams
-from tests.references.compare import assert_matches, prompt_of, reference_cases, run_cases
+from tests.references.compare import assert_matches, reference_cases, run_cases
 from tests.references.tuning import request_for
 from tests.tiny_models import CONFIGS, random_tensors
 
@@ -54,17 +54,27 @@ def test_a_checkpoint_or_arrays_take_over_with_no_compile(open_llm, tiny_model, 
             llm.update_weights(other_model)
             assert run_cases(llm, CASES)[0].outputs[0].token_ids == before
         assert count_compiles() == compiled
+        llm.update_weights(tiny_model("llama3"))
+        assert repr(llm) == f"LLM('{tiny_model('llama3')}')"
     assert not any(array.is_deleted() for array in arrays.values())
 
 
 def test_adapters_stay_and_a_running_request_goes_on(open_llm, other_model):
     cases = reference_cases("adapters/plain")
     with open_llm(other_model, enable_lora=True, max_lora_rank=8, max_loras=2) as llm:
-        params = SamplingParams(max_tokens=200, ignore_eos=True)
-        stream = llm.stream(prompt_of(cases[0]), params, lora_request=request_for("plain"))
-        first = next(stream)
+
+        def stream(start=()):
+            params = SamplingParams(temperature=0, max_tokens=200 - len(start), ignore_eos=True)
+            prompt = {"prompt_token_ids": [*cases[0]["prompt"], *start]}
+            pieces = llm.stream(prompt, params, lora_request=request_for("plain"))
+            return (token for piece in pieces for token in piece.outputs[0].token_ids)
+
+        old, running = list(stream()), stream()
+        first = next(running)
         llm.update_weights(RIGHT)
-        assert sum(len(piece.outputs[0].token_ids) for piece in (first, *stream)) == 200
+        tokens = [first, *running]
+        kept = next((n for n in range(200) if tokens[n] != old[n]), 200)
+        assert tokens[kept:] == list(stream(tokens[:kept]))
         assert_matches(run_cases(llm, cases, request_for("plain")), cases)
 
 
@@ -85,11 +95,12 @@ def test_new_weights_are_quantized_as_the_old_were(open_llm, other_model, count_
         ({NORM: None}, NORM),
         ({NORM: np.zeros(5, np.float32)}, NORM),
         ({NORM: RIGHT[NORM].astype(np.int32)}, NORM),
+        ({NORM: np.nan * RIGHT[NORM]}, f"{NORM} has numbers that are not finite"),
         ({NORM: "ones"}, f"'{NORM}' must name an array"),
         ({"model.layers.2.input_layernorm.weight": RIGHT[NORM]}, "no place for 'model.layers.2"),
         ({"lm_head.weight": RIGHT["model.embed_tokens.weight"]}, "ties them"),
     ],
-    ids=["missing", "shape", "type", "text", "extra", "untied"],
+    ids=["missing", "shape", "type", "nan", "text", "extra", "untied"],
 )
 def test_arrays_that_do_not_match_change_nothing(llm, change, message):
     arrays = {name: 0 * tensor for name, tensor in RIGHT.items()} | change

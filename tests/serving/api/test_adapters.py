@@ -7,7 +7,7 @@ from meshserve import Client, SamplingParams
 from tests.hosts import ONE_ROW, Job
 from tests.references.compare import assert_matches, prompt_of, reference_cases
 from tests.references.tuning import ADAPTERS
-from tests.servers import Server
+from tests.servers import Server, run_meshserve
 
 FLAGS = "--enable-lora", "--max-lora-rank", 8, *ONE_ROW, "--served-model-name", "tiny", "--lora-modules"
 MODULES = f"plain={ADAPTERS / 'plain'}", f'{{"name": "uneven", "path": "{ADAPTERS / "uneven"}"}}'
@@ -51,6 +51,14 @@ def test_followers_get_adapters_from_the_leader(tiny_model):
         job.start(1, *FLAGS[:-1])
         job.start(0, *FLAGS, *MODULES)
         assert_each_matches(job.client())
+
+
+def test_a_rank_that_is_too_high_is_refused_before_the_engine_starts(tiny_model):
+    run = run_meshserve(
+        "serve", tiny_model("llama3"), "--enable-lora", "--max-lora-rank", "1", "--lora-modules", MODULES[0]
+    )
+    (line,) = run.stderr.splitlines()
+    assert "but max_lora_rank is 1" in line
 
 
 @pytest.mark.slow

@@ -105,10 +105,17 @@ def test_an_interrupted_run_resumes_to_the_same_result(llm, uninterrupted, tmp_p
     assert_same_factors(tmp_path / WEIGHTS, uninterrupted[1])
 
 
-def test_a_run_that_the_first_release_left_resumes(open_llm, folder, uninterrupted, monkeypatch, log):
+def test_a_run_that_the_first_release_left_resumes_on_the_same_weights(
+    open_llm, folder, uninterrupted, monkeypatch, log
+):
     monkeypatch.chdir(folder.parent)
     output = shutil.copytree(ADAPTERS / "interrupted-version-1", folder.parent / "adapter")
     with open_llm(Path("model")) as llm:
+        weights = load_file(folder / "model.safetensors")
+        llm.update_weights({name: tensor[::-1] for name, tensor in weights.items()})
+        with pytest.raises(ValueError, match="cannot be resumed: it had other base weights"):
+            llm.tune(EXAMPLES, output_dir=output, **SHORT_RUN)
+        llm.update_weights(weights)
         np.testing.assert_allclose(llm.tune(EXAMPLES, output_dir=output, **SHORT_RUN), uninterrupted[0], atol=1e-3)
     assert "Resuming after step 3" in log.text
 
@@ -127,17 +134,31 @@ def test_the_command_resumes_after_it_is_killed(tiny_model, tmp_path):
     assert_same_factors(tmp_path / "killed" / WEIGHTS, tmp_path / "whole" / WEIGHTS)
 
 
+@pytest.mark.slow
+def test_the_command_reads_a_pipe_and_saves_when_it_is_terminated(tiny_model, tmp_path):
+    command = ["tune", tiny_model("llama3"), "/dev/stdin", "--steps", "99999", "--output-dir", tmp_path]
+    with subprocess.Popen([*MESHSERVE, *command], cwd=ROOT, stdin=subprocess.PIPE, text=True) as process:
+        process.stdin.write("\n".join(map(json.dumps, EXAMPLES)))
+        process.stdin.close()
+        wait_for((tmp_path / "interrupted-run" / "run.json").exists, seconds=120)
+        process.terminate()
+    assert process.returncode == 130
+    assert not (tmp_path / "interrupted-run" / "lock").exists()
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"steps": 0}, "steps must be"),
+        ({"lr": 1}, "a setting of tune must be one of .*learning_rate"),
+        ({"optimizer": optax.sgd(np.inf), "steps": 1, "rank": 2, "alpha": 3}, "not finite after the last step"),
         ({"learning_rate": -1}, "learning_rate must be"),
         ({"target_modules": ["query"]}, "each of target_modules must be"),
         ({"optimizer": optax.sgd}, "must be an optax.GradientTransformation"),
         ({"optimizer": optax.sgd(1), "learning_rate": 1}, "brings its own schedule"),
         ({"optimizer": optax.sgd(1e30), "rank": 2, "alpha": 3}, "the loss is nan at step"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_bad_settings_are_named_and_write_no_adapter(llm, tmp_path, settings, message):
     with pytest.raises(ValueError, match=message):
