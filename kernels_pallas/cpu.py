@@ -1,4 +1,4 @@
-"""The matrix product, spelt as XLA's CPU backend runs it fastest."""
+"""Products and the greedy choice, spelt as XLA's CPU backend runs them fastest."""
 
 import functools
 import platform
@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 _FEW_TOKENS = 64
+# A vector of float32, and the most slices of a weight that are worth their time to compile.
+_LANES, _MOST_SLICES = 16, 24
 # Whether XLA makes one kernel of a widening, a multiplication and a sum. That reads bfloat16 weights where they lie,
 # as fast as a float32 product at any size. Without it the same spelling is several times slower.
 WIDENS_IN_PLACE = jax.__version_info__ >= (0, 12) and platform.machine() == "x86_64"
@@ -37,3 +39,24 @@ def _pull_back(dtype: DTypeLike, factors: tuple[Array, Array], slope: Array) -> 
 
 
 cpu_product.defvjp(lambda x, weight, dtype: (cpu_product(x, weight, dtype), (x, weight)), _pull_back)
+
+
+def suits_one_token(x: Float[Array, "tokens in"], weight: Float[Array, "out in"]) -> bool:
+    return len(x) == 1 and weight.dtype == jnp.bfloat16 and WIDENS_IN_PLACE and x.shape[1] % (_LANES * 4) == 0
+
+
+def one_token_product(
+    x: Float[Array, "1 in"], weight: Float[Array, "out in"], dtype: DTypeLike
+) -> Float[Array, "1 out"]:
+    """A sum of slices becomes one vector loop, which runs at the memory's speed. XLA's own sums take twice as long."""
+    inputs = x.shape[1]
+    width = next(n for n in range(_LANES, inputs + 1, _LANES) if inputs % n == 0 and inputs <= n * _MOST_SLICES)
+    cuts = (slice(start, start + width) for start in range(0, inputs, width))
+    terms = (weight[:, cut].astype(jnp.float32) * x[:, cut].astype(jnp.float32) for cut in cuts)
+    return lax.optimization_barrier(functools.reduce(jnp.add, terms)).sum(axis=1).astype(dtype)[None]
+
+
+def cpu_argmax(x: Float[Array, "rows columns"]) -> Int[Array, " rows"]:
+    """Two sweeps in vectors take a third of the time of one that carries an index."""
+    columns = jnp.arange(x.shape[1], dtype=jnp.float32)
+    return jnp.where(x < x.max(axis=1, keepdims=True), jnp.inf, columns).min(axis=1).astype(jnp.int32)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from meshserve.kernels_pallas.cpu import cpu_product
+from meshserve.kernels_pallas.cpu import cpu_product, one_token_product, suits_one_token
 from meshserve.model.layers.weight import Part, Placement
 from meshserve.sharding.dims import Dim, stacked
 from meshserve.sharding.mesh import MESH_AXIS, partition, platform, sharding
@@ -68,7 +68,9 @@ class Linear(nnx.Module):
 
     def _multiply(self, x: Float[Array, "tokens in"], dtype: DTypeLike) -> Float[Array, "tokens out"]:
         if platform(self.mesh) == "cpu":
-            y = cpu_product(x, self.weight[...], dtype)
+            # Slices of a split axis would cross devices.
+            in_slices = len(self.inputs.runs) == 1 and suits_one_token(x, self.weight[...])
+            y = (one_token_product if in_slices else cpu_product)(x, self.weight[...], dtype)
         else:
             # By default a GPU rounds float32 operands to 10 bits.
             precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None

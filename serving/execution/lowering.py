@@ -10,7 +10,9 @@ from jax.stages import Compiled, Lowered
 
 from meshserve.sharding.mesh import platform
 
-_GPU_OPTIONS: dict[str, Any] = {
+# LLVM would leave half of an AVX-512 register unused.
+CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+GPU_OPTIONS: dict[str, Any] = {
     # cuBLAS adds the residual itself. XLA's own products leave split sums for further kernels, and must be tuned.
     "xla_gpu_enable_triton_gemm": False,
     # What XLA puts in CUDA graphs by default, and collectives, without which every all-reduce would end a graph.
@@ -27,13 +29,13 @@ def lower(function: Callable[..., Any], state: Any, *arguments: Any, gives: Any)
 
 
 def compile_for(mesh: Mesh, lowered: Lowered) -> Compiled:
-    return lowered.compile(None if platform(mesh) == "cpu" else gpu_options())
+    return lowered.compile(unless_set(CPU_OPTIONS if platform(mesh) == "cpu" else GPU_OPTIONS))
 
 
-def gpu_options() -> dict[str, Any]:
+def unless_set(options: dict[str, Any]) -> dict[str, Any]:
     """Less those that the user's XLA_FLAGS sets, which these would override."""
     flags = os.getenv("XLA_FLAGS", "").strip()
     if flags and not flags.startswith("--") and os.path.isfile(flags):
         flags = Path(flags).read_text()  # XLA also takes the name of a file of flags.
     given = set(re.findall(r"--(\w+)", flags))
-    return {name: value for name, value in _GPU_OPTIONS.items() if name not in given}
+    return {name: value for name, value in options.items() if name not in given}

@@ -5,6 +5,7 @@ their likeliest tokens; `sample` and `score` follow only if a request needs them
 in a step that meets new tiles of an image. Each is compiled by one size alone.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jax import lax
 from jax.stages import Lowered
 from jaxtyping import Array, Float, Int
 
+from meshserve.kernels_pallas.cpu import cpu_argmax
 from meshserve.kernels_pallas.paged import PagedAttention
 from meshserve.model.adapters.banks import declare_banks, with_banks
 from meshserve.model.text.decoder import Decoder
@@ -25,7 +27,7 @@ from meshserve.serving.execution.sampler import History, Scores
 from meshserve.serving.execution.settings import SETTING_NAMES
 from meshserve.serving.planning.needs import encoder_batch, feature_table
 from meshserve.serving.scheduling.capacity import Capacity
-from meshserve.sharding.mesh import sharding
+from meshserve.sharding.mesh import platform, sharding
 
 
 class DeviceState(NamedTuple):
@@ -107,11 +109,13 @@ class Steps:
         return lower(encode, table, shapes, pixels, self._shape(tiles), gives=table)
 
     def pick(self, rows: int) -> Lowered:
+        argmax = cpu_argmax if platform(self.mesh) == "cpu" else partial(jnp.argmax, axis=1)
+
         def pick(last_tokens: Array, head_weights: list[Array], hidden: Array, packed: Array) -> tuple[Array, ...]:
             token_indices, slots, adapters = packed
             logits = jax.tree.unflatten(self._head_structure, head_weights)(hidden[token_indices], adapters)
             in_vocabulary = jnp.arange(self._head_size) < self.vocab_size
-            token_ids = jnp.argmax(jnp.where(in_vocabulary, logits, -jnp.inf), axis=1).astype(jnp.int32)
+            token_ids = argmax(jnp.where(in_vocabulary, logits, -jnp.inf)).astype(jnp.int32)
             return last_tokens.at[slots].set(token_ids, mode="drop"), token_ids, logits
 
         state, last_tokens, _ = self.state_shapes
