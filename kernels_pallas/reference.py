@@ -122,13 +122,10 @@ def _attend(
     rule: ScoreRule,
 ) -> _Partial:
     """Each item's queries over one block of its row's keys. A block that they cannot see adds nothing."""
-    _, kv_heads, page_size, head_dim = cache.keys.shape
+    page_size = cache.keys.shape[2]
     page_numbers = first_keys[:, None] // page_size + jnp.arange(block // page_size)
     pages = page_table.at[row[:, None], page_numbers].get(mode="clip")
-    keys, values = (
-        pool.at[pages[:, None], jnp.arange(kv_heads)[:, None]].get(mode="promise_in_bounds") for pool in cache
-    )
-    keys, values = (x.reshape(len(row), kv_heads, block, head_dim).astype(jnp.float32) for x in (keys, values))
+    keys, values = (_gathered(pool, pages).astype(jnp.float32) for pool in cache)
 
     # A GPU's default precision holds 16-bit operands exactly, but not float32 ones.
     precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
@@ -144,6 +141,14 @@ def _attend(
     weights = jnp.exp(scores - peak)
     weighted = jnp.einsum("ihqgk,ihkd->ihqgd", weights, values, precision=precision)
     return _Partial(peak, weights.sum(axis=-1, keepdims=True), weighted)
+
+
+def _gathered(pool: Array, pages: Int[Array, "items pages"]) -> Float[Array, "items kv_heads keys head_dim"]:
+    """As rows of a matrix, and kept apart from the reshape. Otherwise a CPU copies at half the speed."""
+    _, kv_heads, page_size, head_dim = pool.shape
+    runs = (pages[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]).ravel()
+    copied = pool.reshape(-1, page_size * head_dim).at[runs].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return lax.optimization_barrier(copied).reshape(len(pages), kv_heads, -1, head_dim)
 
 
 def _first_visible(positions: Array, rule: ScoreRule) -> Array:
