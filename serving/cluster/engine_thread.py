@@ -30,8 +30,9 @@ class EngineThread:
         self._clock, self._over = Clock(), threading.Event()
         self._watchdog = Watchdog([0], config, self._clock())
         self._thread = threading.Thread(target=self._run, args=(folder,), name="meshserve-engine", daemon=True)
+        self._watcher = threading.Thread(target=self._watch, name="meshserve-watchdog", daemon=True)
         self._thread.start()
-        threading.Thread(target=self._watch, name="meshserve-watchdog", daemon=True).start()
+        self._watcher.start()
 
     def abandon(self) -> None:
         """Has it stop at its next chance."""
@@ -47,6 +48,10 @@ class EngineThread:
         if not self._over.wait(1):
             logger.info("Waiting for the step or compile in progress to end.")
             self._over.wait()
+        # A thread left over could be the one to free the programs, which crashes an interpreter that is exiting.
+        self._watcher.join()
+        if not self._progress.abandoned:
+            self._thread.join()
 
     def _run(self, folder: ModelFolder) -> None:
         started = False

@@ -223,9 +223,9 @@ def test_leaving_a_stream_aborts_it(llm):
 
 
 @pytest.mark.parametrize("how", ["close", "drop"])
-def test_the_devices_are_freed(open_llm, how):
+def test_the_devices_are_freed_and_no_thread_is_left(open_llm, how):
     gc.collect()
-    before = len(jax.live_arrays())
+    before, threads = len(jax.live_arrays()), set(threading.enumerate())
     llm = open_llm()
     llm.generate("hello", SamplingParams(logprobs=1))
     assert len(jax.live_arrays()) > before
@@ -233,6 +233,7 @@ def test_the_devices_are_freed(open_llm, how):
         llm.close()
     else:
         del llm
+    assert not {"meshserve-engine", "meshserve-watchdog"} & {t.name for t in set(threading.enumerate()) - threads}
     assert len(jax.live_arrays()) <= before
 
 
