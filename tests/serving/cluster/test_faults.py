@@ -112,7 +112,8 @@ def test_the_link_is_cut(tiny_model):
         assert cable.post(leader.url, {"prompt": "Hello", "max_tokens": 4}).communicate()[0].strip() == "200"
         cable.cut()
         assert cable.post(leader.url, {"prompt": "Hello"}).communicate()[0].strip() == "503"
-        job.assert_all_fail_with(r"rank 1 \(host-b\): no answer for 4 s in prefill step \d+", ranks=[0])
+        # Its last heartbeat may come from a step of the first request.
+        job.assert_all_fail_with(r"rank 1 \(host-b\): no answer for 4 s in \w+ step \d+", ranks=[0])
         job.assert_all_fail_with(r"rank 0 \(10.77.0.1\): no answer for 4 s", ranks=[1])
 
 
