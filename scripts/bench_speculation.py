@@ -31,7 +31,9 @@ TOPICS = ["tides", "bread", "glass", "bees", "maps", "rust", "sleep", "bridges"]
 # Each is a list of batches.
 TASKS = {
     "copy a text": [[f"Repeat this text exactly:\n\n{NOTE}"]],
-    "edit code": [[f"Rename the function to describe, and change nothing else:\n\n```python\n{CODE}```"]],
+    "edit code": [[f"```python\n{CODE}```\n\nWrite the same code again, with the function renamed to `report`."]],
+    # SmolLM2-135M answers this with a description, full of the code's names, so that drafts start and miss.
+    "describe code": [[f"Rename the function to describe, and change nothing else:\n\n```python\n{CODE}```"]],
     "open questions": [[f"Tell me something about {topic}."] for topic in TOPICS[:4]],
     "a batch of 8": [[f"Tell me something about {topic}." for topic in TOPICS]],
 }
