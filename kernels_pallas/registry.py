@@ -8,8 +8,7 @@ import jax
 import numpy as np
 
 from meshserve.kernels_pallas.attention.interface import PagedAttention
-from meshserve.kernels_pallas.attention.reference import XlaAttention
-from meshserve.kernels_pallas.attention.xla_gpu import GpuXlaAttention
+from meshserve.kernels_pallas.attention.xla_gpu import xla_attention
 from meshserve.kernels_pallas.cpu.fp8 import CpuFp8Matmul
 from meshserve.kernels_pallas.cpu.native import library
 from meshserve.kernels_pallas.cpu.native.attention import NativeAttention
@@ -129,8 +128,8 @@ ATTENTION = Operation[PagedAttention, AttentionShape](
         Backend(_attention_backend, _UNFUSED, {"fused": False, "stores": False}, _NO_STORE),
         Backend(native_attention, _NATIVE, kind="native", checked_shape=checked_attention_shape),
     ),
-    fallback=lambda device: XlaAttention() if device.platform == "cpu" else GpuXlaAttention(),
-    unsupported=lambda kernels, s: kernels.unsupported(s.head_dim, s.dtype, s.page_size, s.cache_dtype),
+    fallback=lambda device: xla_attention(device.platform),
+    unsupported=lambda kernels, s: kernels.unsupported(s.head_dim, s.dtype, s.page_size, s.cache_dtype, s.params),
 )
 
 FP8_MATMUL = Operation[Fp8Matmul, Fp8Shape](

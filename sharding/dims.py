@@ -5,7 +5,7 @@ a matmul, so the padded model computes what the stored one does.
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax.sharding import Mesh
 
@@ -25,20 +25,25 @@ class Dim:
     # The stored indices that each shard holds. Runs may repeat, or be empty.
     runs: tuple[range, ...]
     width: int
+    # Whether it takes no room on a shard whose run is empty, where others are padded.
+    exclusive: bool = False
 
     @property
     def size(self) -> int:
         return self.width * len(self.runs)
 
+    def width_on(self, shard: int) -> int:
+        return 0 if self.exclusive and not self.runs[shard] else self.width
+
     def times(self, unit: int) -> "Dim":
         """This dimension with each entry widened to `unit` entries, as a head is to its features."""
         runs = tuple(range(run.start * unit, run.stop * unit) for run in self.runs)
-        return Dim(self.axis, self.stored_size * unit, runs, self.width * unit)
+        return replace(self, stored_size=self.stored_size * unit, runs=runs, width=self.width * unit)
 
     def in_groups_of(self, unit: int) -> "Dim":
         """The reverse of `times`. `unit` must divide the width and the start of every run."""
         runs = tuple(range(run.start // unit, cdiv(run.stop, unit)) if run else range(0) for run in self.runs)
-        return Dim(self.axis, cdiv(self.stored_size, unit), runs, self.width // unit)
+        return replace(self, stored_size=cdiv(self.stored_size, unit), runs=runs, width=self.width // unit)
 
 
 def unsplit(size: int) -> Dim:
@@ -60,6 +65,12 @@ def split(mesh: Mesh, axis: str, size: int, alignment: int = _ALIGNMENT) -> Dim:
     if shards == 1:
         return Dim(axis, size, (range(size),), size)
     return _consecutive(axis, size, shards, width=cdiv(size, shards * alignment) * alignment)
+
+
+def on_one_shard(mesh: Mesh, axis: str, size: int, shard: int) -> Dim:
+    """A dimension that one shard holds whole, as under expert parallelism."""
+    runs = tuple(range(size if number == shard else 0) for number in range(shard_count(mesh, axis)))
+    return Dim(axis, size, runs, size, exclusive=True)
 
 
 def split_heads(mesh: Mesh, heads: int, kv_heads: int) -> tuple[Dim, Dim]:

@@ -71,5 +71,10 @@ def all_reduce(x: jax.Array, axis: str | None) -> jax.Array:
     return jax.lax.psum(x, mesh_axis) if mesh_axis and jax.lax.axis_size(mesh_axis) > 1 else x
 
 
+def shard_index(axis: str) -> jax.Array:
+    """Within `shard_map`, which shard of a logical axis this device has."""
+    return jax.lax.axis_index(MESH_AXIS[axis])
+
+
 def platform(mesh: Mesh) -> str:
     return mesh.devices.flat[0].platform

@@ -9,6 +9,7 @@ import pytest
 from meshserve.serving.transport.channel import unused_port
 from tests.fp8_models import LAYOUTS, write_fp8_model
 from tests.tiny_models import write_model
+from tests.tiny_recent import RECENT_FAMILIES, write_recent_model
 from tests.tiny_vision import VISION_FAMILIES, write_vision_model
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -40,11 +41,12 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """From a name in `tiny_models`, `tiny_vision` or `fp8_models` to its folder, which tests must not change."""
+    """From a name in `tiny_*.py` or `fp8_models.py` to its folder, which tests must not change."""
 
     @functools.cache
     def tiny_model(name):
         writers = dict.fromkeys(LAYOUTS, write_fp8_model) | dict.fromkeys(VISION_FAMILIES, write_vision_model)
+        writers |= dict.fromkeys(RECENT_FAMILIES, write_recent_model)
         return writers.get(name, write_model)(name, tmp_path_factory.mktemp(name))
 
     return tiny_model

@@ -43,9 +43,7 @@ def planned(model_name, target_name, devices, layers, fp8_cache=False, *, dtype=
     vision = architecture.vision
     if vision and layers:
         vision = replace(vision, tower=replace(vision.tower, layers=layers))
-    architecture = replace(
-        architecture, config=replace(text, attention_params=text.attention_params[:layers]), vision=vision
-    )
+    architecture = replace(architecture, config=replace(text, layers=text.layers[:layers]), vision=vision)
     placement = Placement(build_mesh(devices, target.devices(devices)), jnp.dtype(dtype), fp8_cache=fp8_cache)
     model = architecture.declare(placement)
     for _, module in nnx.iter_modules(model) if kernels else ():

@@ -7,7 +7,7 @@ from meshserve.model.checkpoints.checkpoint import open_checkpoint
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.readers import Readers
 from meshserve.model.checkpoints.transfer import read_whole
-from meshserve.model.layers.attention import PackedBatch
+from meshserve.model.layers.batch import PackedBatch
 from meshserve.model.layers.weight import Placement
 from meshserve.model.loader.architecture import read_architecture
 from meshserve.model.loader.loading import load_weights
@@ -20,7 +20,7 @@ def load(path, devices=1, *, quantization=None, overrides=None, **options):
     folder.config.override(overrides or {})
     architecture = read_architecture(folder, quantization)
     with Readers() as readers:
-        checkpoint = open_checkpoint(folder, "auto", readers)
+        checkpoint = architecture.open_checkpoint(folder, "auto", readers)
         architecture = untie_if_different(architecture, checkpoint, readers)
         model = architecture.declare(Placement(build_mesh(devices), np.dtype("float32")), checkpoint)
         return load_weights(model, find_sources(model, architecture, checkpoint), readers, **options)
@@ -33,10 +33,10 @@ def logprob_errors(model, case):
 
     @jax.jit
     def logprobs(model):
-        x = model.embed(jax.numpy.asarray(token_ids))
-        rotation = model.config.rope.at(jax.numpy.asarray(positions))
-        for layer in model.own_layers:
-            x, _ = layer(x, rotation, None, PackedBatch(positions, None))
+        x, extras = model.embed(jax.numpy.asarray(token_ids))
+        rotations = [rope.at(jax.numpy.asarray(positions), is_long=positions >= 0) for rope in model.config.ropes]
+        for layer, route, extra in zip(model.own_layers, model.routes, extras, strict=True):
+            x, _ = layer(x, rotations[route.rope], None, PackedBatch(positions, None), extra)
         return jax.nn.log_softmax(model.head(model.norm(x))[:, : model.config.vocab_size])
 
     got = np.asarray(logprobs(model))[positions[:-1], token_ids[1:]]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from meshserve.kernels_pallas.attention.interface import AttentionParams
+from meshserve.kernels_pallas.attention.interface import AttentionParams, Sinks
 
 # Bounds the scores that are held.
 _QUERIES_AT_ONCE = 512
@@ -38,6 +38,7 @@ def packed_attention(
     values: Float[Array, "tokens kv_heads head_dim"],
     positions: Int[Array, " tokens"],
     params: AttentionParams,
+    sinks: Sinks = None,
 ) -> Float[Array, "tokens heads head_dim"]:
     """Causal attention over whole sequences that lie end to end. It can be differentiated."""
     tokens, kv_heads, head_dim = keys.shape
@@ -55,7 +56,11 @@ def packed_attention(
             scores = params.soft_cap * jnp.tanh(scores / params.soft_cap)
         distance = indices[:, None] - jnp.arange(tokens)
         visible = (distance >= 0) & (distance <= reach[:, None])
-        weights = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf)).astype(values.dtype)
+        scores = jnp.where(visible[:, None], scores, -jnp.inf)
+        weights = jax.nn.softmax(scores)
+        if sinks is not None:
+            weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1, keepdims=True) - sinks.reshape(kv_heads, 1, -1, 1))
+        weights = weights.astype(values.dtype)
         return einsum("hqgk,hkd->hqgd", weights, values).astype(queries.dtype).swapaxes(0, 1).reshape(queries.shape)
 
     everything = queries, jnp.arange(tokens), reach

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 
@@ -27,13 +28,26 @@ class PagedRows(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """A layer's softmax scale, sliding window and soft cap. Attention is always causal."""
+    """How a layer's queries weigh its keys: all that a kernel is compiled for, besides shapes."""
 
     scale: float
     # A query sees this many keys, its own included.
     window: int | None = None
     # Scaled scores become soft_cap * tanh(score / soft_cap).
     soft_cap: float | None = None
+    # Whether the layer passes `sinks`.
+    has_sinks: bool = False
+    # Whether an image's tokens see each other. The layer then passes `lookaheads` to prefill.
+    bidirectional_images: bool = False
+    # For latent attention, whose values are the first so many channels of its keys. The outputs are that wide, there
+    # is one KV head, and `keys` and `values` are the same array.
+    latent_size: int | None = None
+
+
+# For each query head, one more logit in its softmax, which is not scaled and has no value.
+Sinks: TypeAlias = Float[Array, " heads"] | None
+# For each query, how many of the later tokens of its row it sees too. They are always in the same step.
+Lookaheads: TypeAlias = Int[Array, " tokens"] | None
 
 
 # Rope and both cache writes, as one kernel. `MosaicAttention.store` has the arguments.
@@ -63,10 +77,26 @@ class PagedAttention(Protocol):
     def fused_decode(self) -> StoreAndDecode | None:
         """The kernel for the store and decode together, or None where they run apart."""
 
+    def unsupported(
+        self, head_dim: int, dtype: DTypeLike, page_size: int, cache_dtype: DTypeLike, params: AttentionParams
+    ) -> str | None:
+        """Why such a layer is left to XLA, if it is."""
+
     def decode(
-        self, queries: Float[Array, "rows heads head_dim"], cache: KVPages, rows: PagedRows, params: AttentionParams
+        self,
+        queries: Float[Array, "rows heads head_dim"],
+        cache: KVPages,
+        rows: PagedRows,
+        params: AttentionParams,
+        sinks: Sinks = None,
     ) -> Float[Array, "rows heads head_dim"]: ...
 
     def prefill(
-        self, queries: Float[Array, "tokens heads head_dim"], cache: KVPages, rows: PagedRows, params: AttentionParams
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        cache: KVPages,
+        rows: PagedRows,
+        params: AttentionParams,
+        sinks: Sinks = None,
+        lookaheads: Lookaheads = None,
     ) -> Float[Array, "tokens heads head_dim"]: ...

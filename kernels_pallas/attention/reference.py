@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from meshserve.helpers import cdiv
-from meshserve.kernels_pallas.attention.interface import AttentionParams, KVPages, PagedRows
+from meshserve.kernels_pallas.attention.interface import AttentionParams, KVPages, Lookaheads, PagedRows, Sinks
 from meshserve.kernels_pallas.runs import locate
 
 _MASKED = -1e30
@@ -32,9 +32,11 @@ class Partial(NamedTuple):
     weighted: Float[Array, "rows kv_heads queries group head_dim"]
 
     @classmethod
-    def empty(cls, queries: Array) -> "Partial":
+    def empty(cls, queries: Array, sinks: Array | None = None) -> "Partial":
+        """Attention over no keys yet. `sinks` must broadcast to `max_score`."""
         column = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-        return cls(column + _MASKED, column, jnp.zeros(queries.shape, jnp.float32))
+        weighted = jnp.zeros(queries.shape, jnp.float32)
+        return cls(column + _MASKED, column, weighted) if sinks is None else cls(column + sinks, column + 1, weighted)
 
     def rescaled(self, max_score: Array) -> "Partial":
         """The same result, relative to a larger maximum."""
@@ -54,8 +56,16 @@ class XlaAttention:
     fused_store = None
     fused_decode = None
 
+    def unsupported(self, *_: object) -> None:
+        return None
+
     def decode(
-        self, queries: Float[Array, "rows heads head_dim"], cache: KVPages, rows: PagedRows, params: AttentionParams
+        self,
+        queries: Float[Array, "rows heads head_dim"],
+        cache: KVPages,
+        rows: PagedRows,
+        params: AttentionParams,
+        sinks: Sinks = None,
     ) -> Float[Array, "rows heads head_dim"]:
         """Lays the key blocks of all rows end to end, so that one long row does not slow the short ones."""
         count = len(queries)
@@ -76,18 +86,26 @@ class XlaAttention:
             new = new.rescaled(max_score[row])
             return Partial(max_score, so_far.total.at[row].add(new.total), so_far.weighted.at[row].add(new.weighted))
 
-        attended = lax.fori_loop(0, cdiv(block_counts.sum(), at_once), take_blocks, Partial.empty(grouped))
-        return attended.normalized().astype(queries.dtype).reshape(queries.shape)
+        empty = Partial.empty(grouped, None if sinks is None else sinks.reshape(kv_heads, 1, -1, 1))
+        attended = lax.fori_loop(0, cdiv(block_counts.sum(), at_once), take_blocks, empty)
+        return attended.normalized().astype(queries.dtype).reshape(queries.shape)[..., : params.latent_size]
 
     def prefill(
-        self, queries: Float[Array, "tokens heads head_dim"], cache: KVPages, rows: PagedRows, params: AttentionParams
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        cache: KVPages,
+        rows: PagedRows,
+        params: AttentionParams,
+        sinks: Sinks = None,
+        lookaheads: Lookaheads = None,
     ) -> Float[Array, "tokens heads head_dim"]:
         # A row of one token would waste all but one query of a tile, so those go through `decode`.
         starts = rows.query_starts[:-1]
         counts = jnp.diff(rows.query_starts)
         decoding = rows._replace(context_lens=jnp.where(counts == 1, rows.context_lens, 0))
-        decoded = self.decode(queries.at[starts].get(mode="clip"), cache, decoding, params)
-        tiled = self.attend_in_tiles(queries, cache, rows, params, jnp.where(counts > 1, counts, 0))
+        decoded = self.decode(queries.at[starts].get(mode="clip"), cache, decoding, params, sinks)
+        lookaheads = jnp.zeros(len(queries), jnp.int32) if lookaheads is None else lookaheads
+        tiled = self.attend_in_tiles(queries, cache, rows, params, jnp.where(counts > 1, counts, 0), sinks, lookaheads)
         return tiled.at[jnp.where(counts == 1, starts, len(queries))].set(decoded, mode="drop")
 
     def attend_in_tiles(
@@ -97,6 +115,8 @@ class XlaAttention:
         rows: PagedRows,
         params: AttentionParams,
         query_counts: Int[Array, " rows"],
+        sinks: Sinks,
+        lookaheads: Int[Array, " tokens"],
     ) -> Float[Array, "tokens heads head_dim"]:
         """Attention for the rows whose `query_counts` are not zero, a tile at a time. Other outputs are zero."""
         tokens = len(queries)
@@ -113,23 +133,24 @@ class XlaAttention:
             token_indices = jnp.where(real, rows.query_starts[row] + offsets, tokens)
             positions = jnp.where(real, rows.context_lens[row] - query_counts[row] + offsets, -1)
             grouped = queries.at[token_indices].get(mode="clip").reshape(1, tile, kv_heads, -1, head_dim).swapaxes(1, 2)
+            ahead = lookaheads.at[token_indices].get(mode="fill", fill_value=0)
 
             def take_block(block_number: Array, so_far: Partial) -> Partial:
-                new = attend(
-                    grouped, positions[None], cache, rows.page_table, row, block_number[None] * block, block, params
-                )
+                keys = cache, rows.page_table, row, block_number[None] * block, block
+                new = attend(grouped, positions[None], *keys, params, jnp.float32, ahead[None])
                 max_score = jnp.maximum(so_far.max_score, new.max_score)
                 so_far = so_far.rescaled(max_score)
                 new = new.rescaled(max_score)
                 return Partial(max_score, so_far.total + new.total, so_far.weighted + new.weighted)
 
             first = first_visible(positions[0], params) // block
-            last = positions.max() // block
-            result = lax.fori_loop(first, last + 1, take_block, Partial.empty(grouped)).normalized()
+            last = (positions + ahead).max() // block
+            empty = Partial.empty(grouped, None if sinks is None else sinks.reshape(kv_heads, 1, -1, 1))
+            result = lax.fori_loop(first, last + 1, take_block, empty).normalized()
             result = result.swapaxes(1, 2).reshape(tile, -1, head_dim).astype(queries.dtype)
             return attended.at[token_indices].set(result, mode="drop")
 
-        return lax.fori_loop(0, tile_counts.sum(), take_tile, jnp.zeros_like(queries))
+        return lax.fori_loop(0, tile_counts.sum(), take_tile, jnp.zeros_like(queries))[..., : params.latent_size]
 
 
 def attend(
@@ -142,6 +163,7 @@ def attend(
     block: int,
     params: AttentionParams,
     dtype: DTypeLike = jnp.float32,
+    lookaheads: Int[Array, "items queries"] | None = None,
 ) -> Partial:
     """Each item's queries over one block of its row's keys. A block that they cannot see adds nothing.
 
@@ -159,7 +181,9 @@ def attend(
     if params.soft_cap:
         scores = params.soft_cap * jnp.tanh(scores / params.soft_cap)
     distance = positions[:, :, None] - (first_keys[:, None, None] + jnp.arange(block))
-    visible = (distance >= 0) & (distance < params.window) if params.window else distance >= 0
+    visible = distance >= (0 if lookaheads is None else -lookaheads[:, :, None])
+    if params.window:
+        visible &= distance < params.window
     # Twice as low as the initial maximum, so that the weights vanish even if no key is visible.
     scores = jnp.where(visible[:, None, :, None], scores, 2 * _MASKED)
 

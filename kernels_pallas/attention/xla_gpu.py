@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from meshserve.helpers import cdiv
-from meshserve.kernels_pallas.attention.interface import AttentionParams, KVPages, PagedRows
+from meshserve.kernels_pallas.attention.interface import AttentionParams, KVPages, PagedRows, Sinks
 from meshserve.kernels_pallas.attention.reference import Partial, XlaAttention, attend, first_visible
 from meshserve.kernels_pallas.runs import ITERATION_BYTES, locate
 
@@ -41,7 +41,12 @@ class GpuXlaAttention(XlaAttention):
     iteration_bytes: int = ITERATION_BYTES
 
     def decode(
-        self, queries: Float[Array, "rows heads head_dim"], cache: KVPages, rows: PagedRows, params: AttentionParams
+        self,
+        queries: Float[Array, "rows heads head_dim"],
+        cache: KVPages,
+        rows: PagedRows,
+        params: AttentionParams,
+        sinks: Sinks = None,
     ) -> Float[Array, "rows heads head_dim"]:
         numbers = jnp.arange(len(queries))
         tiles = _Tiles(1, numbers, numbers, rows.context_lens - 1, jnp.minimum(rows.context_lens, 1))
@@ -49,7 +54,7 @@ class GpuXlaAttention(XlaAttention):
         most = self._most_items(queries, cache, rows, tiles, block)
         # The count of rows says little about their contexts, so an iteration's size is chosen as it runs.
         sizes = sorted({max(most // divisor, 1) for divisor in (16, 4, 1)})
-        return _attend_in_loop(queries, cache, rows, params, tiles, block, sizes)
+        return _attend_in_loop(queries, cache, rows, params, tiles, block, sizes, sinks, jnp.zeros_like(numbers))
 
     def attend_in_tiles(
         self,
@@ -58,6 +63,8 @@ class GpuXlaAttention(XlaAttention):
         rows: PagedRows,
         params: AttentionParams,
         query_counts: Int[Array, " rows"],
+        sinks: Sinks,
+        lookaheads: Int[Array, " tokens"],
     ) -> Float[Array, "tokens heads head_dim"]:
         width = min(max(len(queries) // 4, 1), _PREFILL_QUERIES)
         full_tiles = cdiv(len(queries), width)
@@ -72,7 +79,7 @@ class GpuXlaAttention(XlaAttention):
         )
         block = max(_PREFILL_KEYS, cache.keys.shape[2])
         size = min(self._most_items(queries, cache, rows, tiles, block), 4 * full_tiles)
-        return _attend_in_loop(queries, cache, rows, params, tiles, block, [size])
+        return _attend_in_loop(queries, cache, rows, params, tiles, block, [size], sinks, lookaheads)
 
     def _most_items(self, queries: Array, cache: KVPages, rows: PagedRows, tiles: _Tiles, block: int) -> int:
         """The items of one iteration: those that fit in `iteration_bytes`, and that the page table has keys for."""
@@ -85,6 +92,10 @@ class GpuXlaAttention(XlaAttention):
         return min(max(self.iteration_bytes // (keys_and_values + results), 1), len(tiles.rows) * blocks_in_row)
 
 
+def xla_attention(platform: str) -> XlaAttention:
+    return XlaAttention() if platform == "cpu" else GpuXlaAttention()
+
+
 def _attend_in_loop(
     queries: Float[Array, "tokens heads head_dim"],
     cache: KVPages,
@@ -93,15 +104,19 @@ def _attend_in_loop(
     tiles: _Tiles,
     block: int,
     sizes: list[int],
+    sinks: Sinks,
+    lookaheads: Int[Array, " tokens"],
 ) -> Float[Array, "tokens heads head_dim"]:
     """Each iteration takes the largest of the ascending `sizes` that it can more than half fill, or the smallest."""
     tokens, _, head_dim = queries.shape
     grouped = queries.reshape(tokens, cache.keys.shape[1], -1, head_dim)
     first_blocks = first_visible(tiles.first_positions, params) // block
-    last_blocks = (tiles.first_positions + tiles.lengths - 1) // block
+    lanes = jnp.arange(tiles.width)
+    ahead = lookaheads.at[tiles.first_queries[:, None] + lanes].get(mode="clip")
+    furthest = jnp.where(lanes < tiles.lengths[:, None], lanes + ahead, 0).max(axis=1)
+    last_blocks = (tiles.first_positions + furthest) // block
     block_counts = jnp.where(tiles.lengths > 0, last_blocks + 1 - first_blocks, 0)
     items = block_counts.sum()
-    lanes = jnp.arange(tiles.width)
 
     def take_items(size: int, done: Array, so_far: Partial) -> tuple[Array, Partial]:
         tile, number = locate(done + jnp.arange(size), block_counts)
@@ -110,7 +125,8 @@ def _attend_in_loop(
         positions = tiles.first_positions[tile, None] + lanes
         first_keys = (first_blocks[tile] + number) * block
         own = grouped.at[owners].get(mode="clip").swapaxes(1, 2)
-        new = attend(own, positions, cache, rows.page_table, tiles.rows[tile], first_keys, block, params, queries.dtype)
+        keys = cache, rows.page_table, tiles.rows[tile], first_keys, block
+        new = attend(own, positions, *keys, params, queries.dtype, ahead[tile])
         return done + size, _merged(so_far, jax.tree.map(lambda part: part.swapaxes(1, 2), new), owners)
 
     def iterate(state: tuple[Array, Partial]) -> tuple[Array, Partial]:
@@ -118,8 +134,9 @@ def _attend_in_loop(
         choice = sum(2 * left > size for size in sizes[1:])
         return lax.switch(choice, [functools.partial(take_items, size) for size in sizes], *state)
 
-    _, attended = lax.while_loop(lambda state: state[0] < items, iterate, (jnp.int32(0), Partial.empty(grouped)))
-    return attended.normalized().astype(queries.dtype).reshape(queries.shape)
+    empty = Partial.empty(grouped, None if sinks is None else sinks.reshape(*grouped.shape[1:3], 1))
+    _, attended = lax.while_loop(lambda state: state[0] < items, iterate, (jnp.int32(0), empty))
+    return attended.normalized().astype(queries.dtype).reshape(queries.shape)[..., : params.latent_size]
 
 
 def _merged(so_far: Partial, new: Partial, owners: Int[Array, "items width"]) -> Partial:

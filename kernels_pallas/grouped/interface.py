@@ -8,7 +8,8 @@ from jaxtyping import Array, Float, Int
 class GroupedMatmul(Protocol):
     """On one device, `x[run] @ weight[group].T` for each group's run of rows. An empty group's weight is not read.
 
-    The runs lie end to end and cover every row. An FP8 weight comes with float32 scales that tile each group evenly.
+    The runs lie end to end. Any rows after them must be zeros, and their outputs are undefined. An FP8 weight comes
+    with float32 scales that tile each group evenly.
     """
 
     @property

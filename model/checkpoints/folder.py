@@ -1,6 +1,7 @@
 """A model's files, in a local folder or fetched from the hub as they are needed."""
 
 import contextlib
+import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -14,7 +15,7 @@ from meshserve.model.checkpoints.text_files import read_json_object
 
 logger = logging.getLogger(__name__)
 
-_CONFIGS = ["config.json", "preprocessor_config.json", "processor_config.json"]
+_CONFIGS = ["config.json", "hf_quant_config.json", "preprocessor_config.json", "processor_config.json"]
 _NAMED = [
     *_CONFIGS,
     "generation_config.json",
@@ -23,6 +24,7 @@ _NAMED = [
     "chat_template.json",
     "merges.txt",
     "special_tokens_map.json",
+    "tiktoken.model",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -56,6 +58,12 @@ class StoredConfig(dict[str, Any]):
     def optional_size(self, key: str, default: int | None = None) -> int | None:
         """Returns a positive integer, or None for a null. Only a missing key takes the default."""
         return None if self.get(key, default) is None else self.size(key, default)
+
+    def require(self, key: str, *supported: Any) -> None:
+        """Refuses a setting that would change the model's mathematics in a way that is not implemented."""
+        if (value := self.get(key)) is not None and value not in supported:
+            only = f", only {' or '.join(map(json.dumps, supported))}" if supported else ""
+            raise ValueError(f"{key} of {json.dumps(value)} is not supported{only}")
 
     def section(self, key: str, **defaults: Any) -> "StoredConfig":
         if not isinstance(nested := self.get(key) or {}, dict):

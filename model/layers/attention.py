@@ -1,107 +1,170 @@
 """Self-attention over the paged cache, or without one for tuning."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
 from meshserve.kernels_pallas.attention.dense import packed_attention
-from meshserve.kernels_pallas.attention.interface import AttentionParams, KVPages, PagedRows, Store, StoreAndDecode
+from meshserve.kernels_pallas.attention.interface import AttentionParams, KVPages, PagedAttention, Sinks
+from meshserve.kernels_pallas.attention.xla_gpu import xla_attention
+from meshserve.model.layers.batch import Batch, PackedBatch, PagedBatch
+from meshserve.model.layers.cache_spec import CacheSpec, FullKV, SlidingKV
 from meshserve.model.layers.config import DecoderConfig
 from meshserve.model.layers.linear import Linear, LoRASlotIds
 from meshserve.model.layers.norm import RMSNorm
-from meshserve.model.layers.rope import Rotation
-from meshserve.model.layers.weight import Placement
-from meshserve.sharding.dims import split, split_heads, unsplit
-from meshserve.sharding.mesh import partition
+from meshserve.model.layers.rope import Rope, Rotation
+from meshserve.model.layers.weight import Placement, WeightSlice
+from meshserve.sharding.dims import Dim, split, split_heads, unsplit
+from meshserve.sharding.mesh import partition, platform
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class PagedBatch:
-    """A step's attention metadata for one page group: positions, page tables, and the kernels to run."""
+class AttentionConfig:
+    """The sizes and options of one layer's grouped-query attention."""
 
-    positions: Int[Array, " tokens"]
-    # A padding token names a page past the end, so nothing is written for it.
-    token_pages: Int[Array, " tokens"]
-    rows: PagedRows
-    adapters: LoRASlotIds
-    kernel: Callable[[Array, KVPages, PagedRows, AttentionParams], Array] = field(metadata={"static": True})
-    store: Store | None = field(default=None, metadata={"static": True})
-    # Does the work of both `store` and `kernel`.
-    store_and_decode: StoreAndDecode | None = field(default=None, metadata={"static": True})
+    heads: int
+    kv_heads: int
+    head_dim: int
+    params: AttentionParams
+    rope: Rope
+    qkv_bias: bool = False
+    output_bias: bool = False
+    # Whether each head's queries and keys are normalized.
+    qk_norm: bool = False
+    # Whether `q_proj` also gives each head a gate, whose sigmoid multiplies the head's output.
+    output_gate: bool = False
 
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.heads} attention heads cannot be shared among {self.kv_heads} KV heads")
 
-class PackedBatch(NamedTuple):
-    """The attention metadata for tuning: whole sequences packed end to end, with no KV cache."""
+    def cache_spec(self, placement: Placement) -> CacheSpec:
+        _, kv_heads = split_heads(placement.mesh, self.heads, self.kv_heads)
+        window = self.params.window
+        return SlidingKV(kv_heads, self.head_dim, window) if window else FullKV(kv_heads, self.head_dim)
 
-    positions: Int[Array, " tokens"]
-    adapters: LoRASlotIds
-    store: None = None
+    def build(self, decoder: DecoderConfig, placement: Placement) -> "SelfAttention":
+        return SelfAttention(self, decoder, placement)
 
 
 class SelfAttention(nnx.Module):
     """Grouped-query self-attention with rotary embeddings, split over the mesh by heads."""
 
-    def __init__(self, config: DecoderConfig, params: AttentionParams, placement: Placement) -> None:
+    adaptable = "qkv_proj", "o_proj"
+
+    def __init__(
+        self, config: AttentionConfig, decoder: DecoderConfig, placement: Placement, projections: str = "qkv"
+    ) -> None:
+        """`projections` says which of q, k and v have weights. With only q, it reads a cache that others write."""
         self.mesh = placement.mesh
+        self.params = config.params
         self.head_dim = config.head_dim
-        self.params = params
-        hidden = split(placement.mesh, "hidden", config.hidden_size)
-        head = unsplit(config.head_dim)
-        queries, keys = (
-            dim.times(config.head_dim) for dim in split_heads(placement.mesh, config.heads, config.kv_heads)
-        )
-        outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self.qkv_proj = Linear(hidden, outputs, placement, bias=config.qkv_bias, stored_fused=config.stored_fused)
-        self.q_norm = RMSNorm(head, config.norm_eps, placement, config.norm_offset) if config.qk_norm else None
-        self.k_norm = RMSNorm(head, config.norm_eps, placement, config.norm_offset) if config.qk_norm else None
-        self.o_proj = Linear(queries, hidden, placement, bias=config.output_bias)
+        self.rotated = 2 * len(config.rope.frequencies)
+        self.output_gate = config.output_gate
+        self.heads, self.kv_heads = split_heads(placement.mesh, config.heads, config.kv_heads)
+        hidden = split(placement.mesh, "hidden", decoder.hidden_size)
+        queries = self.heads.times(config.head_dim * (2 if config.output_gate else 1))
+        outputs: dict[str, Dim] = {
+            f"{name}_proj": queries if name == "q" else self.kv_heads.times(config.head_dim) for name in projections
+        }
+        self.qkv_proj = Linear(hidden, outputs, placement, bias=config.qkv_bias, stored_fused=decoder.stored_fused)
+        norm = unsplit(config.head_dim), decoder.norm_eps, placement, decoder.norm_offset
+        self.q_norm = RMSNorm(*norm) if config.qk_norm else None
+        self.k_norm = RMSNorm(*norm) if config.qk_norm and "k" in projections else None
+        self.sinks = placement.weight(WeightSlice((self.heads,))) if config.params.has_sinks else None
+        self.o_proj = Linear(self.heads.times(config.head_dim), hidden, placement, bias=config.output_bias)
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], rotation: Rotation, cache: KVPages, batch: PagedBatch | PackedBatch
+        self, x: Float[Array, "tokens hidden"], rotation: Rotation, cache: KVPages, batch: Batch
     ) -> tuple[Float[Array, "tokens hidden"], KVPages]:
-        if batch.store and not self.q_norm:
+        kernels = None if isinstance(batch, PackedBatch) else kernels_for(self, batch, cache.keys, x.dtype)
+        gate = None
+        if kernels and kernels.fused_store and not (self.q_norm or self.output_gate):
             # Left fused: split here, q, k and v would each be copied on the way into the kernel.
             qkv = [self.qkv_proj(x, adapters=batch.adapters).reshape(len(x), -1, self.head_dim)]
         else:
-            qkv = [y.reshape(len(x), -1, self.head_dim) for y in self.qkv_proj.split_outputs(x, batch.adapters)]
-        if self.q_norm and self.k_norm:
-            qkv[0] = self.q_norm(qkv[0])
-            qkv[1] = self.k_norm(qkv[1])
-        attended, cache = _sharded_attention(self.mesh, self.params)(qkv, cache, rotation, batch)
+            qkv, gate = self._project(x, batch.adapters)
+
+        def attend(
+            qkv: list[Array], cache: KVPages, sinks: Sinks, rotation: Rotation, batch: Batch
+        ) -> tuple[Array, KVPages]:
+            if kernels is None or isinstance(batch, PackedBatch):
+                rotated = rotation(qkv[0]), rotation(qkv[1]), qkv[2]
+                return packed_attention(*rotated, batch.positions, self.params, sinks), cache
+            # Layers of other sizes may share the pool.
+            own = KVPages(*(pool.reshape(-1, self.kv_heads.width, pool.shape[2], self.head_dim) for pool in cache))
+            attended, own = self._store_and_attend(kernels, qkv, own, sinks, rotation, batch)
+            return attended, KVPages(*(pool.reshape(cache.keys.shape) for pool in own))
+
+        by_head = partition(None, "heads")
+        in_specs = by_head, by_head, partition("heads"), partition(), partition()
+        sharded = jax.shard_map(attend, mesh=self.mesh, in_specs=in_specs, out_specs=by_head, check_vma=False)
+        attended, cache = sharded(qkv, cache, None if self.sinks is None else self.sinks[...], rotation, batch)
+        if gate is not None:
+            attended *= jax.nn.sigmoid(gate.astype(jnp.float32)).astype(x.dtype)
         return self.o_proj(attended.reshape(len(x), -1), adapters=batch.adapters), cache
 
+    def _project(self, x: Float[Array, "tokens hidden"], adapters: LoRASlotIds) -> tuple[list[Array], Array | None]:
+        """Returns the queries, keys and values by head, before rope, and the output's gate."""
+        queries, *rest = self.qkv_proj.split_outputs(x, adapters)
+        queries = queries.reshape(len(x), self.heads.size, -1)
+        keys, values = (y.reshape(len(x), -1, self.head_dim) for y in rest)
+        queries, gate = jnp.split(queries, 2, axis=2) if self.output_gate else (queries, None)
+        if self.q_norm and self.k_norm:
+            queries = self.q_norm(queries)
+            keys = self.k_norm(keys)
+        return [queries, keys, values], gate
 
-def _sharded_attention(mesh: Mesh, params: AttentionParams) -> Callable[..., tuple[Array, KVPages]]:
-    def attend(
-        qkv: list[Array], cache: KVPages, rotation: Rotation, batch: PagedBatch | PackedBatch
+    def _store_and_attend(
+        self,
+        kernels: PagedAttention,
+        qkv: list[Array],
+        cache: KVPages,
+        sinks: Sinks,
+        rotation: Rotation,
+        batch: PagedBatch,
     ) -> tuple[Array, KVPages]:
-        if isinstance(batch, PackedBatch):
-            return packed_attention(rotation(qkv[0]), rotation(qkv[1]), qkv[2], batch.positions, params), cache
-        if batch.store:
+        """One device's part."""
+        if len(self.qkv_proj.outputs) == 1:
+            queries = rotation(qkv[0])
+        elif kernels.fused_store:
             arguments = jnp.concatenate(qkv, axis=1), rotation, cache, batch.token_pages, batch.positions
-            if batch.store_and_decode:
-                return batch.store_and_decode(*arguments, batch.rows, params)
-            queries, cache = batch.store(*arguments)
+            if batch.can_fuse and kernels.fused_decode:
+                return kernels.fused_decode(*arguments, batch.rows, self.params, sinks)
+            queries, cache = kernels.fused_store(*arguments)
         else:
             queries = rotation(qkv[0])
             keys = rotation(qkv[1])
-            values = qkv[2]
-            cache = KVPages(_write_to_cache(cache.keys, keys, batch), _write_to_cache(cache.values, values, batch))
-        return batch.kernel(queries, cache, batch.rows, params), cache
-
-    by_head = partition(None, "heads")
-    in_specs = (by_head, by_head, partition(), partition())
-    return jax.shard_map(attend, mesh=mesh, in_specs=in_specs, out_specs=by_head, check_vma=False)
+            cache = KVPages(write_to_cache(cache.keys, keys, batch), write_to_cache(cache.values, qkv[2], batch))
+        return paged_attention(kernels, queries, cache, batch, self.params, sinks), cache
 
 
-def _write_to_cache(
+def kernels_for(layer: Any, batch: PagedBatch, pool: Array, dtype: DTypeLike) -> PagedAttention:
+    """The step's attention backend, or XLA if that does not take this layer."""
+    reason = batch.attention.unsupported(layer.head_dim, dtype, pool.shape[2], pool.dtype, layer.params)
+    return xla_attention(platform(layer.mesh)) if reason else batch.attention
+
+
+def paged_attention(
+    kernels: PagedAttention,
+    queries: Array,
+    cache: KVPages,
+    batch: PagedBatch,
+    params: AttentionParams,
+    sinks: Sinks = None,
+) -> Array:
+    if batch.is_decode:
+        return kernels.decode(queries, cache, batch.rows, params, sinks)
+    lookaheads = batch.lookaheads if params.bidirectional_images else None
+    return kernels.prefill(queries, cache, batch.rows, params, sinks, lookaheads)
+
+
+def write_to_cache(
     pool: Float[Array, "pages kv_heads page_size head_dim"],
     new: Float[Array, "tokens kv_heads head_dim"],
     batch: PagedBatch,

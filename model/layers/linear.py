@@ -18,7 +18,7 @@ from meshserve.kernels_pallas.packed_matmul import PackedLoRA, PackedMatmul
 from meshserve.kernels_pallas.skinny_matmul import SkinnyMatmul
 from meshserve.model.layers.weight import Placement, WeightSlice
 from meshserve.sharding.dims import Dim, stacked
-from meshserve.sharding.mesh import MESH_AXIS, all_reduce, partition, platform, sharding
+from meshserve.sharding.mesh import all_reduce, partition, platform, shard_index, sharding
 
 # Each token's adapter, as its slot in a `StackedLoRA`. None without LoRA.
 LoRASlotIds: TypeAlias = Int[Array, " tokens"] | None
@@ -154,13 +154,17 @@ def _pack(matmul: PackedMatmul, groups: int, placed: NamedSharding, weight: Arra
     return lax.with_sharding_constraint(packed, placed)
 
 
+class UnquantizedLinear(Linear):
+    """A tiny linear layer that quantization passes over, such as a router, whose rounding would change a choice."""
+
+
 class Embedding(Linear):
     """The token table. Called as a linear layer, it is the tied output head."""
 
     def lookup(self, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
         # Spelt out, because for a single token XLA would gather the whole table instead.
         def from_own_shard(table: Array, token_ids: Array) -> Array:
-            own_ids = token_ids - lax.axis_index(MESH_AXIS["vocab"]) * len(table)
+            own_ids = token_ids - shard_index("vocab") * len(table)
             if self.packed_matmul:
                 rows = self.packed_matmul.lookup(table, own_ids)
             else:

@@ -4,24 +4,34 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from meshserve.model.layers.activations import activation
-from meshserve.model.layers.config import DecoderConfig
 from meshserve.model.layers.linear import Linear, LoRASlotIds
 from meshserve.model.layers.weight import Placement
 from meshserve.sharding.dims import split
 
 
 class GatedMLP(nnx.Module):
-    """A decoder's gated MLP, such as SwiGLU, with its gate and up projections fused."""
+    """A gated MLP, such as SwiGLU, with its gate and up projections fused."""
 
-    def __init__(self, config: DecoderConfig, placement: Placement) -> None:
-        hidden = split(placement.mesh, "hidden", config.hidden_size)
-        inner = split(placement.mesh, "mlp", config.mlp_size)
-        self.activate = activation(config.activation)
+    adaptable = "gate_up_proj", "down_proj"
+
+    def __init__(
+        self,
+        hidden_size: int,
+        inner_size: int,
+        activation_name: str,
+        placement: Placement,
+        *,
+        bias: bool = False,
+        stored_fused: bool = False,
+    ) -> None:
+        hidden = split(placement.mesh, "hidden", hidden_size)
+        inner = split(placement.mesh, "mlp", inner_size)
+        self.activate = activation(activation_name)
         outputs = {"gate_proj": inner, "up_proj": inner}
-        self.gate_up_proj = Linear(hidden, outputs, placement, bias=config.mlp_bias, stored_fused=config.stored_fused)
-        self.down_proj = Linear(inner, hidden, placement, bias=config.mlp_bias)
+        self.gate_up_proj = Linear(hidden, outputs, placement, bias=bias, stored_fused=stored_fused)
+        self.down_proj = Linear(inner, hidden, placement, bias=bias)
 
-    def __call__(self, x: Float[Array, "tokens hidden"], adapters: LoRASlotIds) -> Float[Array, "tokens hidden"]:
+    def __call__(self, x: Float[Array, "tokens hidden"], adapters: LoRASlotIds = None) -> Float[Array, "tokens hidden"]:
         gate, up = self.gate_up_proj.split_outputs(x, adapters)
         return self.down_proj(self.activate(gate) * up, adapters=adapters)
 

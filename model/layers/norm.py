@@ -9,6 +9,12 @@ from meshserve.model.layers.weight import Placement, WeightSlice
 from meshserve.sharding.dims import Dim
 
 
+def rms_normalized(x: Float[Array, "*tokens features"], eps: float) -> Float[Array, "*tokens features"]:
+    """Root-mean-square normalization with no weight. The result is in float32."""
+    wide = x.astype(jnp.float32)
+    return wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+
+
 class RMSNorm(nnx.Module):
     """Root-mean-square normalization, which scales by `offset + weight`. Gemma's offset is 1."""
 
@@ -18,8 +24,7 @@ class RMSNorm(nnx.Module):
         self.weight = placement.weight(WeightSlice((features,)))
 
     def __call__(self, x: Float[Array, "*tokens features"]) -> Float[Array, "*tokens features"]:
-        wide = x.astype(jnp.float32)
-        normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        normed = rms_normalized(x, self.eps)
         if self.offset:
             # In 16 bits, the sum would round most of the weight away.
             return (normed * (self.offset + self.weight[...].astype(jnp.float32))).astype(x.dtype)

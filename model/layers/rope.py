@@ -1,13 +1,13 @@
 """Rotary position embeddings."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 
 class Rotation(NamedTuple):
@@ -32,8 +32,10 @@ class Rope:
     max_positions: int
     # Multiplies the rotated features.
     attention_factor: float = 1
-    # longrope's other set of frequencies, used when the whole context is short enough for it.
+    # longrope's other set of frequencies, for sequences that are no longer than its `max_positions`.
     short: "Rope | None" = None
+    # For M-RoPE, which of a token's three positions (time, row and column) turns each frequency.
+    axes: tuple[int, ...] | None = None
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], rotated_size: int, max_positions: int) -> "Rope":
@@ -53,12 +55,29 @@ class Rope:
         periods = (settings["rope_theta"] ** (np.arange(0, rotated_size, 2) / rotated_size)).astype(np.float32)
         return _SCALINGS[kind](1 / periods, max_positions, settings)
 
-    def within(self, max_model_len: int) -> "Rope":
-        """Chooses the frequencies for an engine. Changing them as a sequence grew would spoil its cached keys."""
-        return self.short if self.short and max_model_len <= self.short.max_positions else self
+    def with_sections(self, sections: Sequence[int], *, interleaved: bool) -> "Rope":
+        """M-RoPE. `sections` counts the frequencies of each axis, which lie in runs or take turns."""
+        count = len(self.frequencies)
+        if len(sections) != 3 or (not interleaved and sum(sections) != count):
+            raise ValueError(f"mrope_section must be three numbers that add up to {count}")
+        if not interleaved:
+            return replace(self, axes=tuple(np.repeat(range(3), sections).tolist()))
+        return replace(self, axes=tuple(n % 3 if n < 3 * sections[n % 3] else 0 for n in range(count)))
 
-    def at(self, positions: Int[Array, " tokens"]) -> Rotation:
-        angles = positions[:, None, None].astype(jnp.float32) * np.asarray(self.frequencies, np.float32)
+    def at(
+        self,
+        positions: Int[Array, " tokens"],
+        offsets: Int[Array, "3 tokens"] | None = None,
+        is_long: Shaped[Array, " tokens"] | None = None,
+    ) -> Rotation:
+        """`offsets` lead from a token's position to M-RoPE's three. `is_long` marks sequences too long for `short`."""
+        by_frequency = positions[:, None]
+        if self.axes and offsets is not None:
+            by_frequency += offsets.T[:, np.array(self.axes)]
+        frequencies: Any = np.asarray((self.short or self).frequencies, np.float32)
+        if self.short and is_long is not None:
+            frequencies = jnp.where(is_long[:, None], np.asarray(self.frequencies, np.float32), frequencies)
+        angles = (by_frequency.astype(jnp.float32) * frequencies)[:, None]
         return Rotation(jnp.cos(angles) * self.attention_factor, jnp.sin(angles) * self.attention_factor)
 
 
@@ -116,6 +135,12 @@ def _longrope(frequencies: np.ndarray, max_positions: int, settings: _Settings) 
     return replace(_rope(frequencies / long, max_positions, attention_factor), short=short_rope)
 
 
+def _proportional(frequencies: np.ndarray, max_positions: int, settings: _Settings) -> Rope:
+    """Stops the slower frequencies. Unlike partial rope, the pairs and the exponents are those of the whole head."""
+    turning = np.arange(len(frequencies)) < int(settings.get("partial_rotary_factor", 1) * len(frequencies))
+    return _rope(frequencies * turning / settings.get("factor", 1), max_positions)
+
+
 _SCALINGS: dict[str, Callable[[np.ndarray, int, _Settings], Rope]] = {
     "default": lambda frequencies, max_positions, _: _rope(frequencies, max_positions),
     "linear": _linear,
@@ -123,4 +148,5 @@ _SCALINGS: dict[str, Callable[[np.ndarray, int, _Settings], Rope]] = {
     "yarn": _yarn,
     "longrope": _longrope,
     "su": _longrope,
+    "proportional": _proportional,
 }

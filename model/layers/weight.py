@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from meshserve.kernels_pallas.fp8.interface import FP8
 from meshserve.sharding.dims import Dim
@@ -36,14 +37,18 @@ class Placement:
     fp8_cache: bool = False
     # Matrices that are stored in this 16-bit type stay so on the device, and are widened as they are used.
     narrow_dtype: np.dtype | None = None
+    # Whether each device has whole experts, and not a slice of every one.
+    expert_parallel: bool = False
 
     @property
     def cache_dtype(self) -> np.dtype:
         return FP8 if self.fp8_cache else self.dtype
 
-    def weight(self, *slices: WeightSlice) -> Weight:
+    def weight(self, *slices: WeightSlice, dtype: DTypeLike | None = None) -> Weight:
         """Declares a weight, with a shape and a sharding but no data yet."""
         dims = slices[0].dims
-        shape = (sum(each.dims[0].size for each in slices), *(dim.size for dim in dims[1:]))
+        # No shard has more rows than the first.
+        rows = sum(each.dims[0].width_on(0) for each in slices) * len(dims[0].runs)
+        shape = (rows, *(dim.size for dim in dims[1:]))
         on_mesh = sharding(self.mesh, *(dim.axis for dim in dims))
-        return Weight(jax.ShapeDtypeStruct(shape, self.dtype, sharding=on_mesh), slices=slices)
+        return Weight(jax.ShapeDtypeStruct(shape, dtype or self.dtype, sharding=on_mesh), slices=slices)

@@ -1,23 +1,25 @@
 """Finds a checkpoint's model family, and declares the model that its config calls for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from flax import nnx
 
 from meshserve.kernels_pallas.fp8.interface import FP8
-from meshserve.model.checkpoints.checkpoint import Checkpoint
+from meshserve.model.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.checkpoints.readers import Readers
 from meshserve.model.layers.activations import activation
 from meshserve.model.layers.config import DecoderConfig
 from meshserve.model.layers.linear import Embedding, Linear
 from meshserve.model.layers.weight import Placement, WeightSlice
-from meshserve.model.quantization.config import ROW_SCALED_FP8, Quantization, read_quantization
+from meshserve.model.loader.unpacking import unpacked
+from meshserve.model.quantization.config import ROW_SCALED_FP8, Quantization, find_quantization, read_quantization
 from meshserve.model.quantization.fp8 import Fp8Linear, Fp8Scheme
 from meshserve.model.text.decoder import Decoder
-from meshserve.model.text.families import TEXT_FAMILIES
+from meshserve.model.text.families import TEXT_FAMILIES, Family
 from meshserve.model.vision.config import VisionConfig
-from meshserve.model.vision.encoder import ImageEncoder
+from meshserve.model.vision.encoders import declare_encoder
 from meshserve.model.vision.families import VISION_FAMILIES, read_vision_config
 from meshserve.sharding.layout import stage_layers
 
@@ -30,12 +32,12 @@ class Architecture:
     """All that config.json says of a model: its decoder, image encoder, quantization and tensor names."""
 
     config: DecoderConfig
-    # From a weight's path in the decoder to its name in a checkpoint of the text model.
-    stored_name: Callable[[str], str]
+    family: Family
     vision: VisionConfig | None = None
     quantization: Quantization | None = None
     # Whether the weights are stored in 16 bits, and quantized as they load.
     quantizes: bool = False
+    has_mtp_layer: bool = False
 
     def quantized(self) -> "Architecture":
         """Returns the architecture under `quantization="fp8"`, which leaves an FP8 checkpoint as it is."""
@@ -45,12 +47,21 @@ class Architecture:
 
     def stored_names(self, path: str, weight_slice: WeightSlice) -> list[str]:
         """Returns the names that a checkpoint may have for one slice of a weight."""
-        *parents, module, leaf = path.split(".")
+        *parents, leaf = path.split(".")
+        if weight_slice.module:
+            parents[-1] = weight_slice.module
         # Of two tied tensors, either may be the one that was saved.
         tied = ["lm_head.weight"] if self.config.tied_head and path == "embed_tokens.weight" else []
-        own = ".".join([*parents, weight_slice.module or module, leaf])
-        names = [own] if _is_vision(path) else list(map(self.stored_name, (own, *tied)))
+        own = ".".join([*parents, leaf])
+        names = [own] if _is_vision(path) else list(map(self.family.stored_name, (own, *tied)))
         return [spelling for name in names for spelling in self.vision.stored_names(name)] if self.vision else names
+
+    def open_checkpoint(self, folder: ModelFolder, load_format: str, readers: Readers) -> Checkpoint:
+        return self.unpack(open_checkpoint(folder, load_format, readers))
+
+    def unpack(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The checkpoint with the tensors that `stored_names` names, where it packs them differently."""
+        return unpacked(checkpoint, self.config, self.quantization)
 
     def declare_stages(
         self, placements: Sequence[Placement], layer_counts: Sequence[int] = (), checkpoint: Checkpoint | None = None
@@ -61,15 +72,19 @@ class Architecture:
 
     def declare(self, placement: Placement, checkpoint: Checkpoint | None = None, span: range | None = None) -> Decoder:
         """Builds the model with shapes for weights. The checkpoint, or else the config, says what is FP8."""
+        config = self.config
         vision = (
-            ImageEncoder(self.vision, self.config.hidden_size, placement)
+            declare_encoder(self.vision, config.hidden_size, placement)
             if self.vision and not (span and span.start)
             else None
         )
-        config = self.config
-        if self.quantization and config.experts:
-            config = replace(config, experts=replace(config.experts, alignment=_FP8_EXPERT_ALIGNMENT))
-        model = Decoder(config, placement, vision, span)
+        if self.quantization:
+            layers = (
+                replace(layer, experts=layer.experts and replace(layer.experts, alignment=_FP8_EXPERT_ALIGNMENT))
+                for layer in config.layers
+            )
+            config = replace(config, layers=tuple(layers))
+        model = self.family.build(config, placement, vision, span)
         modules = dict(nnx.iter_modules(model)) if self.quantization else {}
         for path, layer in modules.items():
             if type(layer) is Linear:
@@ -122,10 +137,10 @@ def read_architecture(folder: ModelFolder, quantization: str | None = None) -> A
             known = ", ".join(TEXT_FAMILIES if vision else [*TEXT_FAMILIES, *VISION_FAMILIES])
             raise ValueError(f"model_type {model_type!r} is not supported; use a model of type {known}")
         family = TEXT_FAMILIES[model_type]
-        stored_quantization = folder.config.get("quantization_config")
-        found = read_quantization(stored_quantization) if stored_quantization else None
+        found = find_quantization(folder)
         if quantization not in (None, "fp8", found and found.method):
             raise ValueError(f"the model is not stored as {quantization}; leave quantization out, or set it to fp8")
-        architecture = Architecture(family.read_config(stored), family.stored_name, vision, found)
+        has_mtp_layer = bool(stored.get("num_nextn_predict_layers"))
+        architecture = Architecture(family.read_config(stored), family, vision, found, has_mtp_layer=has_mtp_layer)
         activation(architecture.config.activation)
         return architecture.quantized() if quantization else architecture

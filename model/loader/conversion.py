@@ -38,8 +38,10 @@ class Conversion:
     ) -> None:
         self._folder = folder
         self._dtype = dtype
-        model = architecture.declare(Placement(abstract_mesh(1), np.dtype("float32")), checkpoint)
+        model = architecture.declare(Placement(abstract_mesh(1), np.dtype("float16")), checkpoint)
         sources = find_sources(model, architecture, checkpoint)
+        # Those that stay in float32 whatever the model computes in.
+        self._precise = {s.name for source in sources if source.declared.dtype == np.float32 for s in source.slices}
         self._quantized = {stored.name for source in sources if source.needs_quantizing for stored in source.slices}
         names = [stored.name for source in sources for stored in source.slices]
         if not self._quantized:
@@ -97,9 +99,8 @@ class Conversion:
         stored = self._tensors[name].dtype
         if name in self._quantized:
             return FP8
-        return (
-            stored if self._dtype is None or stored not in FLOAT_TYPES or _SCALE_NAME.fullmatch(name) else self._dtype
-        )
+        is_kept = stored not in FLOAT_TYPES or name in self._precise or _SCALE_NAME.fullmatch(name)
+        return stored if self._dtype is None or is_kept else self._dtype
 
     def _new_config(self) -> dict[str, object]:
         config = dict(self._folder.config)

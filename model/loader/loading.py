@@ -101,14 +101,15 @@ class _WeightLoad:
             zip(self._devices, _aligned_zeros(len(self._devices), self._block_shape, self._dtype), strict=True)
         )
         self._copies = []
-        first_row = 0
+        # By shard of the first axis.
+        first_rows = [0] * len(self._source.slices[0].dims[0].runs)
         for stored in self._source.slices:
             targets = [
-                Target(box, self._blocks[shard][first_row:][tuple(map(slice, shape_of(box)))])
+                Target(box, self._blocks[shard][first_rows[shard[0]] :][tuple(map(slice, shape_of(box)))])
                 for shard, box in self._boxes(stored)
             ]
             self._copies += start_copy(stored.tensor, targets, readers)
-            first_row += stored.dims[0].width
+            first_rows = [row + stored.dims[0].width_on(shard) for shard, row in enumerate(first_rows)]
 
     def wait(self, readers: Readers) -> Self:
         for copy in self._copies:

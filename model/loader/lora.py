@@ -8,7 +8,6 @@ import jax
 from meshserve.kernels_pallas.packed_matmul import PackedLoRA
 from meshserve.model.layers.linear import Linear
 from meshserve.model.layers.lora import StackedLoRA
-from meshserve.model.layers.mlp import GatedMLP
 from meshserve.model.layers.packed_lora import declare_packed_lora
 from meshserve.model.text.decoder import Decoder, DecoderLayer
 
@@ -18,9 +17,8 @@ Adaptable = TypeVar("Adaptable", Decoder, DecoderLayer)
 def adaptable(model: Decoder | DecoderLayer) -> Iterator[tuple[str, Linear]]:
     """Yields the linear layers that take adapters, with their paths."""
     if isinstance(model, DecoderLayer):
-        yield from {"self_attn.qkv_proj": model.self_attn.qkv_proj, "self_attn.o_proj": model.self_attn.o_proj}.items()
-        if isinstance(model.mlp, GatedMLP):
-            yield from {"mlp.gate_up_proj": model.mlp.gate_up_proj, "mlp.down_proj": model.mlp.down_proj}.items()
+        for path, block in {model.mixer_name: model.mixer, "mlp": model.mlp}.items():
+            yield from ((f"{path}.{name}", getattr(block, name)) for name in block.adaptable)
         return
     for number, layer in zip(model.span, model.own_layers, strict=True):
         yield from ((f"layers.{number}.{path}", linear) for path, linear in adaptable(layer))

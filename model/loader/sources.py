@@ -1,9 +1,9 @@
 """Matches a declared model's weights to a checkpoint's tensors, checking shapes and types before any is read."""
 
+import functools
 import logging
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -16,20 +16,21 @@ from flax import nnx
 from meshserve.helpers import cdiv
 from meshserve.kernels_pallas.fp8.interface import FP8
 from meshserve.model.checkpoints.checkpoint import Checkpoint
+from meshserve.model.checkpoints.derived import DerivedTensor
 from meshserve.model.checkpoints.manifest import checksum
 from meshserve.model.checkpoints.readers import Readers
-from meshserve.model.checkpoints.tensors import Box, Piece, StoredTensor, shape_of, whole
-from meshserve.model.checkpoints.transfer import Target, read_whole, start_copy
+from meshserve.model.checkpoints.tensors import StoredTensor, shape_of, whole
+from meshserve.model.checkpoints.transfer import Target, start_copy
 from meshserve.model.layers.weight import Weight, WeightSlice
 from meshserve.model.loader.architecture import Architecture
-from meshserve.model.quantization.fp8 import Fp8Linear
+from meshserve.model.quantization.fp8 import Fp8Linear, scale_values
 from meshserve.model.text.decoder import Decoder
 from meshserve.sharding.dims import Dim
 
 logger = logging.getLogger(__name__)
 
 # What checkpoints hold as a matter of course, and no model here reads.
-_IGNORED = re.compile(r"(_scale|\.inv_freq|\blm_head\.weight)$")
+_IGNORED = r"(_scale|\.inv_freq|\blm_head\.weight)$"
 FLOAT_TYPES = tuple(map(np.dtype, (np.float32, ml_dtypes.bfloat16, np.float16)))
 _POWER_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
 
@@ -78,7 +79,9 @@ def untie_if_different(
 def sample_digest(checkpoint: Checkpoint, readers: Readers) -> str:
     """Hashes one row from each of a few layers, to tell apart two models with one config, in any format."""
     names = sorted(
-        name for name in checkpoint.tensors if re.search(r"layers\.\d+\.self_attn\.(v|qkv)_proj\.weight$", name)
+        name
+        for name in checkpoint.tensors
+        if re.search(r"layers\.\d+\.self_attn\.((v|qkv)_proj|kv_a_proj_with_mqa)\.weight$", name)
     )
     sampled = names[:: max(len(names) // 4, 1)]
     return checksum(b"".join(_read_rows(checkpoint.tensors[name], range(1), readers).tobytes() for name in sampled))
@@ -129,7 +132,11 @@ def unused_tensors(
 
 
 def _is_ignored(name: str, architecture: Architecture) -> bool:
-    return bool(_IGNORED.search(name) or (architecture.vision and re.search(architecture.vision.ignored_tensors, name)))
+    # A multi-token prediction head is stored as a layer after the last.
+    mtp = architecture.has_mtp_layer and rf"\bmodel\.layers\.{architecture.config.num_layers}\."
+    vision = architecture.vision and architecture.vision.ignored_tensors
+    patterns = _IGNORED, mtp, vision, architecture.family.ignored_tensors
+    return any(re.search(pattern, name) for pattern in patterns if pattern)
 
 
 def _position(tensor: StoredTensor) -> tuple[Path, int]:
@@ -173,29 +180,14 @@ def _scale_source(checkpoint: Checkpoint, weight: Source, layer: Fp8Linear) -> S
             _require_shape(name, tensor, [(rows, 1), (rows,), (), (1,), (1, 1)])
             repeats = rows // math.prod(tensor.shape), 1
         shape = tuple(dim.stored_size for dim in weight_slice.dims)
-        slices.append(StoredSlice(name, _Scales(tensor, shape, repeats), weight_slice.dims))
+        scales = DerivedTensor(
+            (tensor,), functools.partial(_on_finer_grid, shape, repeats), shape, np.dtype(np.float32)
+        )
+        slices.append(StoredSlice(name, scales, weight_slice.dims))
     return Source(f"{weight.path}_scale", layer.weight_scale.get_value(), slices)
 
 
-@dataclass(frozen=True)
-class _Scales:
+def _on_finer_grid(shape: tuple[int, ...], repeats: tuple[int, ...], scales: np.ndarray) -> np.ndarray:
     """Stored scales as a float32 matrix, each repeated to the finer grid that the devices hold."""
-
-    stored: StoredTensor
-    shape: tuple[int, ...]
-    repeats: tuple[int, ...]
-    dtype = np.dtype(np.float32)
-
-    @property
-    def file(self) -> Path:
-        return self.stored.file
-
-    def pieces(self, box: Box) -> Iterator[Piece]:
-        yield Piece(self.file, whole(self.shape), self._read)
-
-    def _read(self, readers: Readers, out: np.ndarray) -> None:
-        scales = read_whole(self.stored, readers)
-        if scales.dtype == np.uint8:
-            scales = scales.view(_POWER_OF_TWO)
-        rows, columns = (np.arange(size) // repeat for size, repeat in zip(self.shape, self.repeats, strict=True))
-        out[...] = scales.astype(np.float32).reshape(rows[-1] + 1, -1)[np.ix_(rows, columns)]
+    rows, columns = (np.arange(size) // repeat for size, repeat in zip(shape, repeats, strict=True))
+    return scale_values(scales).reshape(rows[-1] + 1, -1)[np.ix_(rows, columns)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshserve.kernels_pallas.fp8.interface import Activations
+from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.quantization.fp8 import Fp8Scheme
 
 _ANY_LAYER = "Linear"
@@ -45,6 +46,23 @@ ROW_SCALED_FP8 = {
     },
     "ignore": [_HEAD],
 }
+
+
+def find_quantization(folder: ModelFolder) -> Quantization | None:
+    """Reads the settings from wherever the checkpoint's writer put them."""
+    for config in (folder.config, folder.config.section("text_config")):
+        # The second is what early releases of compressed-tensors wrote.
+        if stored := config.get("quantization_config") or config.get("compression_config"):
+            return read_quantization(stored)
+    if folder.has("hf_quant_config.json"):
+        algorithm = folder.read_json("hf_quant_config.json").get("quantization", {}).get("quant_algo")
+        if algorithm:
+            raise ValueError(
+                f"quantization 'modelopt' ({algorithm}, by hf_quant_config.json) is not supported; {_REMEDY}"
+            )
+    if folder.config.get("quantization"):
+        raise ValueError(f"MLX's quantization is not supported; {_REMEDY}")
+    return None
 
 
 def read_quantization(stored: Any) -> Quantization:

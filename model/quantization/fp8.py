@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
@@ -62,6 +63,19 @@ class Fp8Linear(Linear):
             return self.matmul(x, weight, scale, self.scheme.activations, dtype)
 
         return self._on_each_device(multiply, x, self.weight[...], self.weight_scale[...])
+
+
+def scale_values(stored: np.ndarray) -> np.ndarray:
+    """Stored scales in float32. Bytes are exponents of two."""
+    return (stored.view(ml_dtypes.float8_e8m0fnu) if stored.dtype == np.uint8 else stored).astype(np.float32)
+
+
+def dequantized(weight: np.ndarray, scale: np.ndarray, block: tuple[int, int] | None) -> np.ndarray:
+    """An FP8 weight in float32, on the host."""
+    scale = scale_values(scale)
+    rows, columns = weight.shape
+    each = scale.repeat(block[0], 0).repeat(block[1], 1)[:rows, :columns] if block else scale.reshape(-1, 1)
+    return weight.astype(np.float32) * each
 
 
 def _uncut_size(block: int, *dims: Dim) -> int:

@@ -1,14 +1,63 @@
-"""The text families, by the `model_type` of config.json. Each has a `read_config` and a `stored_name`."""
+"""The text families, by the `model_type` of config.json."""
 
-from meshserve.model.text import gemma2, llama, mistral, mixtral, phi3, qwen2, qwen3, qwen3_moe
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from meshserve.model.checkpoints.folder import StoredConfig
+from meshserve.model.layers.config import DecoderConfig
+from meshserve.model.text import (
+    deepseek_v3,
+    gemma2,
+    gemma3,
+    gemma4,
+    glm4_moe,
+    gpt_oss,
+    kimi_k25,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    qwen_vl,
+)
+from meshserve.model.text.decoder import Decoder
+
+
+@dataclass(frozen=True)
+class Family:
+    """How to read one kind of model's config, name its tensors and declare it."""
+
+    read_config: Callable[[StoredConfig], DecoderConfig]
+    # From a weight's path in the model to its name in a checkpoint of the text model.
+    stored_name: Callable[[str], str] = llama.stored_name
+    # Takes `Decoder`'s arguments.
+    build: Callable[..., Decoder] = Decoder
+    # Matches what its checkpoints hold as a matter of course, and the model does not read.
+    ignored_tensors: str | None = None
+
 
 TEXT_FAMILIES = {
-    "llama": llama,
-    "gemma2": gemma2,
-    "mistral": mistral,
-    "mixtral": mixtral,
-    "phi3": phi3,
-    "qwen2": qwen2,
-    "qwen3": qwen3,
-    "qwen3_moe": qwen3_moe,
+    "llama": Family(llama.read_config),
+    "deepseek_v3": Family(deepseek_v3.read_config),
+    "gemma2": Family(gemma2.read_config, gemma2.stored_name),
+    "gemma3_text": Family(gemma3.read_config, gemma2.stored_name),
+    "gemma4_text": Family(gemma4.read_config, gemma4.stored_name, gemma4.Gemma4, gemma4.IGNORED_TENSORS),
+    "glm4_moe": Family(glm4_moe.read_config),
+    "gpt_oss": Family(gpt_oss.read_config, gpt_oss.stored_name),
+    "kimi_k2": Family(deepseek_v3.read_config),
+    "kimi_k25": Family(kimi_k25.read_config, kimi_k25.stored_name, ignored_tensors=kimi_k25.IGNORED_TENSORS),
+    "mistral": Family(mistral.read_config),
+    "mixtral": Family(mixtral.read_config, mixtral.stored_name),
+    "phi3": Family(phi3.read_config),
+    "qwen2": Family(qwen2.read_config),
+    "qwen2_5_vl_text": Family(qwen_vl.read_qwen2_5_config),
+    "qwen3": Family(qwen3.read_config),
+    "qwen3_5_moe_text": Family(qwen3_5.read_moe_config, qwen3_5.stored_name, ignored_tensors=qwen3_5.IGNORED_TENSORS),
+    "qwen3_5_text": Family(qwen3_5.read_config, ignored_tensors=qwen3_5.IGNORED_TENSORS),
+    "qwen3_moe": Family(qwen3_moe.read_config),
+    "qwen3_vl_moe_text": Family(qwen_vl.read_qwen3_moe_config),
+    "qwen3_vl_text": Family(qwen_vl.read_qwen3_config),
 }

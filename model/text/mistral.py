@@ -4,8 +4,6 @@ from meshserve.model.checkpoints.folder import StoredConfig
 from meshserve.model.layers.config import DecoderConfig
 from meshserve.model.text import llama
 
-stored_name = llama.stored_name
-
 
 def read_config(stored: StoredConfig) -> DecoderConfig:
     config = llama.read_config(StoredConfig({"num_key_value_heads": 8, "max_position_embeddings": 131072} | stored))

@@ -1,7 +1,5 @@
 """Mixtral: Mistral, with experts for its MLPs."""
 
-from dataclasses import replace
-
 from meshserve.model.checkpoints.folder import StoredConfig
 from meshserve.model.layers.config import DecoderConfig, ExpertsConfig
 from meshserve.model.text import llama, mistral
@@ -14,7 +12,7 @@ def read_config(stored: StoredConfig) -> DecoderConfig:
     config = mistral.read_config(StoredConfig(_DEFAULTS | stored))
     count = stored.size("num_local_experts", default=8)
     per_token = stored.size("num_experts_per_tok", default=2)
-    return replace(config, experts=ExpertsConfig(count, per_token, config.mlp_size))
+    return config.with_experts(ExpertsConfig(count, per_token, stored.size("intermediate_size")))
 
 
 def stored_name(name: str) -> str:

@@ -1,12 +1,8 @@
 """Qwen3-MoE: Qwen3, with many small experts in most layers or all."""
 
-from dataclasses import replace
-
 from meshserve.model.checkpoints.folder import StoredConfig
 from meshserve.model.layers.config import DecoderConfig, ExpertsConfig
 from meshserve.model.text import qwen3
-
-stored_name = qwen3.stored_name
 
 
 def read_config(stored: StoredConfig) -> DecoderConfig:
@@ -19,6 +15,5 @@ def read_config(stored: StoredConfig) -> DecoderConfig:
         per_token=stored.size("num_experts_per_tok", default=8),
         mlp_size=stored.size("moe_intermediate_size"),
         renormalized=stored.get("norm_topk_prob", False),
-        dense_layers=frozenset([*skipped, *(stored.get("mlp_only_layers") or ())]),
     )
-    return replace(config, experts=experts)
+    return config.with_experts(experts, dense_layers=[*skipped, *(stored.get("mlp_only_layers") or ())])

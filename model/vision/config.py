@@ -85,18 +85,33 @@ class TowerConfig:
         return self.side**2 + self.is_clip
 
 
+@dataclass(frozen=True)
+class PatchTowerConfig:
+    """The sizes that all vision transformers for images of any shape have."""
+
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    layers: int
+    patch_size: int
+    activation: str
+    rope_theta: float
+    # The patches in a tile.
+    tokens: int
+
+
 @dataclass(frozen=True, eq=False)
 class VisionConfig:
     """A vision-language model's description: its tower, tiling, projector and text model."""
 
-    tower: TowerConfig
+    tower: TowerConfig | PatchTowerConfig
     tiling: Tiling
     # The config of the text model, as if it stood alone.
     text: StoredConfig
     # From a name in the text model's checkpoint, or a path under `vision.`, to the names that it may have in this one.
     stored_names: Callable[[str], list[str]]
     # Matches what the checkpoint holds as a matter of course, and the model does not read.
-    ignored_tensors: str
+    ignored_tensors: str | None
     # Where the text model is among the modules of transformers' model, as PEFT needs to know.
     text_module: str = "model"
     # The side of the squares of patches that are joined into one feature.
@@ -108,10 +123,17 @@ class VisionConfig:
     separator_axes: tuple[int, ...] = ()
     # Whether they go through the projector, or are already in the decoder's terms.
     projects_separators: bool = False
+    # Whether a square's patches are averaged and normalized, and not laid side by side.
+    pools: bool = False
 
 
-def nested_text_config(stored: StoredConfig) -> StoredConfig:
-    kind = stored.section("text_config").get("model_type", "llama")
+def nested_text_config(stored: StoredConfig, default_type: str = "llama") -> StoredConfig:
+    if "text_config" not in stored and "hidden_size" in stored:
+        raise ValueError(
+            f"a {stored['model_type']} model with no text_config, as in LLaVA's original releases, is not supported; "
+            "use a release for transformers, such as llava-hf's"
+        )
+    kind = stored.section("text_config").get("model_type", default_type)
     return stored.section("text_config", model_type=kind, **_TEXT_DEFAULTS.get(kind, {}))
 
 

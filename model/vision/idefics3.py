@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: the image stretched over a grid of tiles, each named in the text, and then an overview."""
+"""Idefics3, SmolVLM and SmolVLM2: the image stretched over a grid of named tiles, and then an overview."""
 
 from dataclasses import replace
 

@@ -11,14 +11,13 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from meshserve.model.checkpoints.checkpoint import open_checkpoint
 from meshserve.model.checkpoints.readers import Readers
 from meshserve.model.checkpoints.staging import check_destination, staged
 from meshserve.model.loader.architecture import read_architecture
 from meshserve.model.loader.conversion import Conversion
 from meshserve.model.loader.sources import untie_if_different
 from meshserve.serving.config.engine import EngineConfig
-from meshserve.serving.frontend.inputs.tokenizer import VOCABULARY_FILES
+from meshserve.serving.frontend.inputs.tokenizer_files import VOCABULARY_FILES
 from meshserve.serving.util.console import transfer_meter
 
 logger = logging.getLogger(__name__)
@@ -39,7 +38,7 @@ def convert(config: EngineConfig, destination: Path, *, overwrite: bool) -> None
 
     with Readers(config.load_timeout, transfer_meter) as readers:
         dtype = None if config.dtype == "auto" else jnp.dtype(config.dtype)
-        checkpoint = open_checkpoint(folder, "auto", readers)
+        checkpoint = architecture.open_checkpoint(folder, "auto", readers)
         conversion = Conversion(folder, untie_if_different(architecture, checkpoint, readers), checkpoint, dtype)
         if not any(map(folder.has, VOCABULARY_FILES)):
             logger.warning("%s has no tokenizer, so the result will need --tokenizer.", config.model)

@@ -3,13 +3,11 @@
 import os
 from dataclasses import dataclass, replace
 
-from meshserve.model.layers.experts import Experts
 from meshserve.model.loader.architecture import read_architecture
-from meshserve.model.text.decoder import Decoder
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.engine.memory.devices import CARDS, GIB, Device
 from meshserve.serving.engine.memory.local_devices import describe
-from meshserve.serving.engine.memory.needs import bytes_per_device
+from meshserve.serving.engine.memory.needs import weights_read
 from meshserve.serving.engine.memory.plan import MemoryPlan, choose_placements, read_draft
 from meshserve.serving.engine.worker.hardware import read_bandwidth
 from meshserve.serving.engine.worker.runtime import configure_jax
@@ -41,6 +39,8 @@ class PlanReport:
     usable_bytes: int | None
     weight_bytes: int
     kv_cache_bytes: int
+    # The states of the recurrent layers, for running sequences and for the prefix cache.
+    recurrent_state_bytes: int
     working_bytes: int
     reserved_bytes: int
     kv_cache_tokens: int
@@ -60,6 +60,7 @@ class PlanReport:
         sizes = {
             "Weights": self.weight_bytes,
             "KV cache": self.kv_cache_bytes,
+            **({"Recurrent state": self.recurrent_state_bytes} if self.recurrent_state_bytes else {}),
             "Working memory": self.working_bytes,
             "Reserve": self.reserved_bytes,
             "Usable": self.usable_bytes or 0,
@@ -119,7 +120,9 @@ def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
     batch = streams / len(stages)
     pages_read = batch * capacity.pages_for(typical_length, decoding=True)
     slowest = max(
-        _weights_read(stage, batch) + pages_read * needs.page for stage, needs in zip(stages, plan.needs, strict=True)
+        # A recurrent state is read and written.
+        weights_read(stage, batch) + pages_read * needs.page + 2 * batch * needs.state
+        for stage, needs in zip(stages, plan.needs, strict=True)
     )
     assert device.bytes_per_second
     return PlanReport(
@@ -137,36 +140,23 @@ def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
         usable_bytes=plan.usable_bytes,
         weight_bytes=plan.weight_bytes,
         kv_cache_bytes=capacity.num_pages * plan.page_bytes,
+        recurrent_state_bytes=capacity.state_slots * plan.state_bytes,
         working_bytes=plan.working_bytes,
         reserved_bytes=plan.reserved_bytes,
         kv_cache_tokens=replicas * capacity.cache_tokens,
         max_model_len=capacity.max_model_len,
-        longest_context=capacity.longest_sequence(architecture.config.rope.max_positions),
+        longest_context=capacity.longest_sequence(architecture.config.max_positions),
         concurrency_at_max_model_len=replicas * concurrency(capacity.max_model_len),
         typical_length=typical_length,
         concurrency_at_typical_length=replicas * streams,
         bandwidth_bytes_per_second=device.bytes_per_second,
-        tokens_per_second_one_stream=device.bytes_per_second / sum(_weights_read(stage, 1) for stage in stages)
+        tokens_per_second_one_stream=device.bytes_per_second / sum(weights_read(stage, 1) for stage in stages)
         if plan.fits
         else 0,
         tokens_per_second_at_typical_length=replicas * batch * device.bytes_per_second / slowest,
         smallest_mesh=plan.smallest_mesh(whole_context=False),
         smallest_mesh_for_full_context=plan.smallest_mesh(whole_context=True),
     )
-
-
-def _weights_read(model: Decoder, streams: float) -> float:
-    """Bytes of weights that one device reads in a decode step.
-
-    That leaves out the embedding table, the image encoder and the experts that no token chose.
-    """
-    unread: float = bytes_per_device(
-        [model.vision, None if model.is_last and model.config.tied_head else model.embed_tokens]
-    )
-    for layer in model.own_layers:
-        if isinstance(layer.mlp, Experts):
-            unread += layer.mlp.config.idle_fraction(streams) * bytes_per_device(layer.mlp.projections)
-    return bytes_per_device(model) - unread
 
 
 def _this_machine(config: EngineConfig) -> Device:

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _MOST_IMAGES = 100
 _IMAGE_SETTINGS = (
     *("size", "max_image_size", "do_image_splitting", "num_crops", "do_pad", "resample"),
+    *("min_pixels", "max_pixels", "max_soft_tokens"),
     *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
 )
 _DTYPES = {name: name for name in ("auto", "float32", "bfloat16", "float16")} | {"float": "float32", "half": "float16"}
@@ -51,6 +52,7 @@ class EngineConfig:
         choices=("fp8", "fbgemm_fp8", "compressed-tensors"),
     )
     tensor_parallel_size: int = option(1, "devices to split the model over; any count works", least=1)
+    enable_expert_parallel: bool = option(False, "give each of those devices whole experts, not a slice of every one")
     pipeline_parallel_size: int = option(1, "stages to cut the layers into, each on devices of its own", least=1)
     pipeline_layers: tuple[int, ...] = option((), "the layers in each stage (default: as even as can be)")
     data_parallel_size: int = option(1, "replicas of the model, behind one front end", least=1)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from jax.profiler import TraceAnnotation
 
 from meshserve.kernels_pallas.attention.interface import PagedAttention
-from meshserve.model.checkpoints.checkpoint import open_checkpoint
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.readers import Readers
 from meshserve.model.loader.architecture import Architecture, read_architecture
@@ -161,10 +160,12 @@ def _time_interconnect(model: Decoder, device: Device, process_group: ProcessGro
 def _agreed_capacity(plan: MemoryPlan, process_group: ProcessGroup) -> Capacity:
     """The smallest capacity of any rank, since every device of a replica holds a part of each page."""
     own = plan.settle()
-    pages, lengths, sequences = zip(
-        *process_group.all_gather([own.num_pages, own.max_model_len, own.max_sequences]), strict=True
+    sizes = own.num_pages, own.state_slots, own.max_model_len, own.max_sequences
+    # A stage with no recurrent layer asks for no states.
+    pages, slots, length, sequences = (
+        min(filter(None, by_rank), default=0) for by_rank in zip(*process_group.all_gather([*sizes]), strict=True)
     )
-    return replace(own, num_pages=min(pages), max_model_len=min(lengths), max_sequences=min(sequences))
+    return replace(own, num_pages=pages, state_slots=slots, max_model_len=length, max_sequences=sequences)
 
 
 def _find(
@@ -177,7 +178,7 @@ def _find(
 ) -> _IndexedModel:
     if config.load_format == "dummy":
         return expected
-    checkpoint = open_checkpoint(folder, config.load_format, readers)
+    checkpoint = expected.architecture.open_checkpoint(folder, config.load_format, readers)
     declared = expected.declared
     if len(config.layout.ranks) > 1:
         process_group.require_same(f"a sample of the {name}", sample_digest(checkpoint, readers))

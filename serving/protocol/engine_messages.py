@@ -41,6 +41,7 @@ class PromptImage(NamedTuple):
     # Where its tokens are in the prompt, and what stands at each, as in `TiledImage`.
     positions: np.ndarray
     features: np.ndarray
+    grid: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ class TileBatch(NamedTuple):
 
     pixels: np.ndarray
     slots: np.ndarray
+    # The rows and columns of the image's features, where it is encoded whole.
+    grid: np.ndarray
 
 
 class ForwardInput(NamedTuple):

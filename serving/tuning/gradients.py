@@ -6,7 +6,7 @@ layer's, and layers of one kind share two small programs.
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,13 @@ from jaxtyping import Array, Float, Int
 from meshserve.kernels_pallas.fp8.reference import XlaFp8Matmul
 from meshserve.kernels_pallas.grouped.reference import DifferentiableGroupedMatmul
 from meshserve.model.adapters.adapter import LoRAWeights
-from meshserve.model.layers.attention import PackedBatch
+from meshserve.model.layers.batch import PackedBatch
+from meshserve.model.layers.cache_spec import RecurrentState, SharedKV
 from meshserve.model.layers.experts import Experts
 from meshserve.model.layers.linear import Linear
 from meshserve.model.layers.lora import StackedLoRA
 from meshserve.model.layers.norm import RMSNorm
-from meshserve.model.layers.rope import Rope, Rotation
+from meshserve.model.layers.rope import Rotation
 from meshserve.model.layers.weight import Placement
 from meshserve.model.loader.lora import adaptable, slice_names, with_loras
 from meshserve.model.quantization.fp8 import Fp8Linear
@@ -39,13 +40,25 @@ Hidden = Float[Array, "tokens hidden"]
 _HEAD_ROWS = 128
 
 
+class _Context(NamedTuple):
+    """What a layer is given besides its input."""
+
+    rotation: Rotation
+    batch: PackedBatch
+    extra: Array | None
+
+
 class Gradients:
     """Computes the loss of a batch, and its gradients with respect to an adapter's weights."""
 
-    def __init__(self, model: Decoder, max_model_len: int, scale: float) -> None:
+    def __init__(self, model: Decoder, scale: float, *, always_long: bool = False) -> None:
+        """With `always_long`, longrope takes its long frequencies for every sequence."""
+        specs = [layer.mixer.cache_spec(model.placement) for layer in model.config.layers]
+        if any(isinstance(spec, RecurrentState | SharedKV) for spec in specs):
+            raise ValueError("tuning does not support a model with recurrent layers or a shared KV cache")
         self._model = _differentiable(model)
         mesh = model.placement.mesh
-        self._embed = _jit(mesh, _embed, model.config.rope.within(max_model_len))
+        self._embed = _jit(mesh, _embed, always_long)
         self._forward = _jit(mesh, _forward, model.placement, scale)
         self._backward = _jit(mesh, _backward, model.placement, scale, donate_argnums=0)
         self._head = _jit(mesh, _head, model.config.vocab_size, donate_argnums=0)
@@ -58,15 +71,15 @@ class Gradients:
         grads = list(map(self._zeros, by_layer))
         loss = self._zeros(np.float32(0))
         for batch in batches:
-            x, *context = self._embed(self._model, batch.token_ids, batch.positions)
+            x, contexts = self._embed(self._model, batch.token_ids, batch.positions)
             inputs = []
-            for layer, layer_params in zip(layers, by_layer, strict=True):
+            for layer, context, layer_params in zip(layers, contexts, by_layer, strict=True):
                 inputs.append(x)
-                x = self._forward(layer, *context, layer_params, x)
+                x = self._forward(layer, context, layer_params, x)
             loss, x_grad = self._through_head(loss, x, batch)
             for number in reversed(range(len(layers))):
                 grads[number], x_grad = self._backward(
-                    grads[number], x_grad, layers[number], *context, by_layer[number], inputs.pop()
+                    grads[number], x_grad, layers[number], contexts[number], by_layer[number], inputs.pop()
                 )
             # Or the host would run ahead, and every micro-batch's activations would be held at once.
             x_grad.block_until_ready()
@@ -110,21 +123,33 @@ def _with_prefix(params: LoRAParams, prefix: str) -> LoRAParams:
     return {name.removeprefix(prefix): weights for name, weights in params.items() if name.startswith(prefix)}
 
 
-def _embed(rope: Rope, model: Decoder, token_ids: Array, positions: Array) -> tuple[Hidden, Rotation, PackedBatch]:
-    return model.embed(token_ids), rope.at(positions), PackedBatch(positions, jnp.zeros_like(positions))
+def _embed(always_long: bool, model: Decoder, token_ids: Array, positions: Array) -> tuple[Hidden, list[_Context]]:
+    x, extras = model.embed(token_ids)
+    indices = jnp.arange(len(positions))
+    # For each token, its sequence's last.
+    last = lax.cummin(jnp.where(jnp.roll(positions, -1) == positions + 1, len(positions), indices), reverse=True)
+    rotations = [
+        rope.at(positions, is_long=always_long | (positions[last] >= (rope.short or rope).max_positions))
+        for rope in model.config.ropes
+    ]
+    batch = PackedBatch(positions, jnp.zeros_like(positions))
+    return x, [
+        _Context(rotations[rope or 0], batch, extra) for (_, rope), extra in zip(model.routes, extras, strict=True)
+    ]
 
 
 def _forward(
     placement: Placement,
     scale: float,
     layer: DecoderLayer,
-    rotation: Rotation,
-    batch: PackedBatch,
+    context: _Context,
     layer_params: LoRAParams,
     x: Hidden,
 ) -> Hidden:
     scaled = {name: LoRAWeights(lora_a, scale * lora_b) for name, (lora_a, lora_b) in layer_params.items()}
-    return with_loras(layer, _loras(layer, scaled, placement))(x, rotation, None, batch)[0]
+    return with_loras(layer, _loras(layer, scaled, placement))(x, context.rotation, None, context.batch, context.extra)[
+        0
+    ]
 
 
 def _loras(
@@ -145,12 +170,11 @@ def _backward(
     grads: LoRAParams,
     x_grad: Hidden,
     layer: DecoderLayer,
-    rotation: Rotation,
-    batch: PackedBatch,
+    context: _Context,
     layer_params: LoRAParams,
     x: Hidden,
 ) -> tuple[LoRAParams, Hidden]:
-    _, pull_back = jax.vjp(functools.partial(_forward, placement, scale, layer, rotation, batch), layer_params, x)
+    _, pull_back = jax.vjp(functools.partial(_forward, placement, scale, layer, context), layer_params, x)
     gradients, x_grad = pull_back(x_grad)
     return jax.tree.map(jnp.add, grads, gradients), x_grad
 

@@ -102,10 +102,10 @@ class TuningRun:
         settings = self._settings
         replicated = sharding(model.placement.mesh)
         first = len(losses)
-        gradients = Gradients(model, self._info.max_model_len, settings.scale)
+        gradients = Gradients(model, settings.scale)
         update = jax.jit(functools.partial(_update, self._optimizer), out_shardings=replicated)
         if losses:
-            self._require_same_weights(gradients, first_batch, losses[0], checkpoints, replicated)
+            self._require_same_weights(model, first_batch, losses[0], checkpoints, replicated)
         else:
             state = state._replace(optimizer=jax.jit(self._optimizer.init, out_shardings=replicated)(state.params))
         last_saved = first
@@ -139,18 +139,23 @@ class TuningRun:
 
     def _require_same_weights(
         self,
-        gradients: Gradients,
+        model: Decoder,
         first: list[MicroBatch],
         stored_loss: float,
         checkpoints: Checkpoints,
         replicated: jax.NamedSharding,
     ) -> None:
         """Checks the base weights by the run's first loss, which the adapter does not yet affect."""
-        loss = float(gradients(jax.device_put(self._start, replicated), first)[0]) / _learned_tokens(first)
-        if not math.isclose(loss, stored_loss, rel_tol=1e-3 if self._info.dtype == "float32" else 1e-2):
-            raise checkpoints.resume_error(
-                f"it had other base weights, whose first loss was {stored_loss:.4f} and not {loss:.4f}"
-            )
+        start = jax.device_put(self._start, replicated)
+        # The first release took longrope's long frequencies for short sequences too.
+        for always_long in (True, False) if model.config.ropes[0].short else (False,):
+            total, _ = Gradients(model, self._settings.scale, always_long=always_long)(start, first)
+            loss = float(total) / _learned_tokens(first)
+            if math.isclose(loss, stored_loss, rel_tol=1e-3 if self._info.dtype == "float32" else 1e-2):
+                return
+        raise checkpoints.resume_error(
+            f"it had other base weights, whose first loss was {stored_loss:.4f} and not {loss:.4f}"
+        )
 
     def _fingerprint(self, tokenized: list[list[TrainingSequence]], shapes: _State) -> dict[str, Any]:
         state = " ".join(f"{leaf.dtype}{leaf.shape}" for leaf in jax.tree.leaves(shapes))

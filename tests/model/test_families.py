@@ -63,10 +63,14 @@ def test_the_references_notice_a_subtle_mistake(tiny_model, name, change):
     assert logprob_errors(load(tiny_model(name), overrides=change), reference_cases(name)[-1]).max() > 0.05
 
 
-def test_longrope_takes_its_short_factors_within_the_original_context(open_llm):
-    cases = [shortened(reference_cases("phi3_short")[1], 1)]
-    with open_llm("phi3", max_model_len=64, max_num_seqs=1) as llm:
+def test_longrope_takes_the_factors_that_suit_each_sequence_as_it_grows(open_llm):
+    """The last two start alike, on either side of the original context, and so must not share pages."""
+    cases = [*reference_cases("phi3_short"), *reference_cases("phi3_crossing"), reference_cases("phi3")[0]]
+    with open_llm("phi3", tensor_parallel_size=2, max_num_seqs=2) as llm:
         assert_matches(run_cases(llm, cases), cases)
+        plain = SamplingParams(temperature=0, max_tokens=14, ignore_eos=True)
+        (result,) = llm.generate({"prompt_token_ids": cases[2]["prompt"]}, plain)
+        assert result.outputs[0].token_ids == cases[2]["output"]
 
 
 def test_sliding_layers_run_long_prompts_in_pages_that_could_not_hold_them_whole(open_llm):

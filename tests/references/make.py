@@ -131,6 +131,11 @@ def families():
             model = load_model(write_model(name, folder))
             # transformers chooses longrope's factors by each prompt's length.
             sets = {"phi3": long, "phi3_short": short} if name == "phi3" else {name: [short[0], *long]}
+            if name == "phi3":
+                write_cases(
+                    "phi3_crossing",
+                    [image_case(model, long[0][:58], lambda ids: {"input_ids": torch.tensor([ids])}, 14)],
+                )
             for file, prompts in sets.items():
                 write_cases(file, [reference_case(model, prompt, 14) for prompt in prompts])
 

@@ -7,7 +7,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from meshserve.kernels_pallas.attention.interface import AttentionParams, KVPages, PagedRows, Store, StoreAndDecode
+from meshserve.kernels_pallas.attention.interface import (
+    AttentionParams,
+    KVPages,
+    Lookaheads,
+    PagedRows,
+    Sinks,
+    Store,
+    StoreAndDecode,
+)
 from meshserve.kernels_pallas.fp8.interface import FP8
 from meshserve.kernels_pallas.mosaic.attention.decode import decode, store_and_decode
 from meshserve.kernels_pallas.mosaic.attention.prefill import prefill
@@ -66,7 +74,12 @@ class MosaicAttention:
         return self.fused and not self.interpreted
 
     def unsupported(
-        self, head_dim: int, dtype: DTypeLike, page_size: int, cache_dtype: DTypeLike | None = None
+        self,
+        head_dim: int,
+        dtype: DTypeLike,
+        page_size: int,
+        cache_dtype: DTypeLike | None = None,
+        params: AttentionParams | None = None,
     ) -> str | None:
         """Why the kernels cannot serve this case, if they cannot."""
         if reason := self.card.unsupported(dtype):
@@ -74,6 +87,8 @@ class MosaicAttention:
         cache_dtype = jnp.dtype(dtype if cache_dtype is None else cache_dtype)
         if cache_dtype not in (jnp.dtype(dtype), FP8):
             return f"the kernels take a cache of the queries' type or {FP8.name}, not {cache_dtype.name}"
+        if params and (params.has_sinks or params.bidirectional_images or params.latent_size):
+            return "the kernels have no sinks, bidirectional images or latent attention"
         if head_dim not in HEAD_DIMS:
             return f"the kernels take head sizes {HEAD_DIMS}, not {head_dim}"
         if page_size not in PAGE_SIZES:
@@ -90,12 +105,23 @@ class MosaicAttention:
         return given or choose_tiling(self.card, workload)
 
     def decode(
-        self, queries: Float[Array, "rows heads head_dim"], cache: KVPages, rows: PagedRows, params: AttentionParams
+        self,
+        queries: Float[Array, "rows heads head_dim"],
+        cache: KVPages,
+        rows: PagedRows,
+        params: AttentionParams,
+        sinks: Sinks = None,
     ) -> Float[Array, "rows heads head_dim"]:
         return decode(self._spec("decode", queries, cache, params), queries, cache, rows)
 
     def prefill(
-        self, queries: Float[Array, "tokens heads head_dim"], cache: KVPages, rows: PagedRows, params: AttentionParams
+        self,
+        queries: Float[Array, "tokens heads head_dim"],
+        cache: KVPages,
+        rows: PagedRows,
+        params: AttentionParams,
+        sinks: Sinks = None,
+        lookaheads: Lookaheads = None,
     ) -> Float[Array, "tokens heads head_dim"]:
         spec = self._spec("prefill", queries, cache, params)
         return prefill(spec, self._spec("decode", queries, cache, params), queries, cache, rows)
@@ -125,6 +151,7 @@ class MosaicAttention:
         positions: Int[Array, " rows"],
         rows: PagedRows,
         params: AttentionParams,
+        sinks: Sinks = None,
     ) -> tuple[Float[Array, "rows heads head_dim"], KVPages]:
         """`store` and then `decode`, as one kernel. Each row's token is its last, and no other row may read it."""
         if not self._fuses:

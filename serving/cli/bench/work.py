@@ -2,9 +2,13 @@
 
 from typing import NamedTuple
 
-from meshserve.model.layers.config import ExpertsConfig
-from meshserve.model.text.decoder import Decoder
-from meshserve.serving.engine.memory.needs import bytes_per_device
+from flax import nnx
+
+from meshserve.model.layers.delta_net import GatedDeltaNet
+from meshserve.model.layers.experts import Experts
+from meshserve.model.layers.linear import Linear
+from meshserve.model.text.decoder import Decoder, DecoderLayer
+from meshserve.serving.engine.memory.needs import weights_read
 
 
 class Load(NamedTuple):
@@ -28,29 +32,33 @@ def least_work(model: Decoder, load: Load, steps: int) -> Work:
     Each step reads the weights that it uses once, and each decode reads the KV cache that it attends to.
     Padding and activations do not count.
     """
-    config = model.config
     # The last output token is never fed back.
     fed = load.input_len + load.output_len - 1
-    attention = config.hidden_size * 2 * (config.heads + config.kv_heads) * config.head_dim
-    head = config.vocab_size * config.hidden_size
-    # The layers' parameters: all of them, those that a step reads, and those that one token is multiplied by.
-    stored = float(len(config.attention_params) * attention)
-    read = stored
-    used = stored
-    keys_seen = 0
-    keys_seen_in_decode = 0
-    for number, params in enumerate(config.attention_params):
-        experts = config.experts_of(number) or ExpertsConfig(1, 1, config.mlp_size)
-        expert = 3 * config.hidden_size * experts.mlp_size
-        stored += experts.count * expert
-        read += (1 - experts.idle_fraction(load.num_prompts)) * experts.count * expert
-        used += experts.per_token * expert
-        seen = [min(length, params.window or length) for length in range(fed + 1)]
-        keys_seen += sum(seen)
-        keys_seen_in_decode += sum(seen[load.input_len + 1 :])
+    multiply_adds = load.output_len * model.config.vocab_size * model.config.hidden_size
+    cache_read = 0
+    for layer in model.own_layers:
+        multiply_adds += fed * _parameters_used(layer)
+        mixer = layer.mixer
+        if isinstance(mixer, GatedDeltaNet):
+            state = mixer.heads.stored_size * mixer.config.key_dim * mixer.config.value_dim
+            multiply_adds += 3 * fed * state
+            cache_read += 4 * (load.output_len - 1) * state
+            continue
+        seen = [min(length, mixer.params.window or length) for length in range(fed + 1)]
+        multiply_adds += (
+            sum(seen) * mixer.heads.stored_size * (mixer.head_dim + (mixer.params.latent_size or mixer.head_dim))
+        )
+        token_size = mixer.kv_heads.stored_size * mixer.head_dim * (1 if mixer.params.latent_size else 2)
+        cache_read += sum(seen[load.input_len + 1 :]) * token_size * model.placement.cache_dtype.itemsize
+    bytes_read = steps * weights_read(model, load.num_prompts) + load.num_prompts * cache_read
+    return Work(round(bytes_read), 2 * load.num_prompts * multiply_adds)
 
-    weights_read = bytes_per_device(model.layers) * read / stored + bytes_per_device(model.head)
-    key_bytes = config.kv_heads * config.head_dim * model.placement.cache_dtype.itemsize
-    cache_read = load.num_prompts * keys_seen_in_decode * 2 * key_bytes
-    multiply_adds = fed * used + load.output_len * head + keys_seen * 2 * config.heads * config.head_dim
-    return Work(round(steps * weights_read + cache_read), round(2 * load.num_prompts * multiply_adds))
+
+def _parameters_used(layer: DecoderLayer) -> int:
+    """Those of the linear layers that one token is multiplied by."""
+    modules = [module for _, module in nnx.iter_modules(layer)]
+    total = sum(module.weight.size for module in modules if isinstance(module, Linear))
+    for mixture in (module for module in modules if isinstance(module, Experts)):
+        stored = sum(projection.weight.size for projection in mixture.projections)
+        total -= stored - stored // mixture.config.count * mixture.config.per_token
+    return total

@@ -4,9 +4,15 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+from flax import nnx
 
 from meshserve.helpers import cdiv
+from meshserve.kernels_pallas.attention.segments import GPU_TILE
 from meshserve.kernels_pallas.fp8.interface import FP8
+from meshserve.model.layers.delta_net import GatedDeltaNet
+from meshserve.model.layers.experts import Experts
+from meshserve.model.layers.latent_attention import LatentAttention
+from meshserve.model.layers.mlp import GatedMLP
 from meshserve.model.loader.lora import declare_loras
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.engine.memory.devices import GIB, Device
@@ -19,23 +25,27 @@ _SLACK_BYTES = GIB // 2
 
 
 class Needs(NamedTuple):
-    """A model's bytes on one device: its weights, its working memory, a reserve, and one KV page."""
+    """A model's bytes on one device: its weights, its working memory, a reserve, one KV page and one state."""
 
     weights: int
     working: int
     reserved: int
     page: int
+    state: int
 
     @classmethod
     def of(cls, model: Decoder, capacity: Capacity, device: Device) -> "Needs":
         page = bytes_per_device(model.cache_shapes(1, capacity.page_size))
         weights = bytes_per_device([model, declare_loras(model, capacity.adapter_slots, capacity.adapter_rank)])
-        return cls(weights, _working_bytes(model, capacity), _reserved_bytes(model, device), page)
+        state = bytes_per_device(model.cache_shapes(0, capacity.page_size, 1))
+        # A pipeline stage may have only recurrent layers.
+        return cls(weights, _working_bytes(model, capacity), _reserved_bytes(model, device), max(page, 1), state)
 
     def beside(self, other: "Needs") -> "Needs":
         """The needs of two models that share the devices and have as many pages each."""
         reserved = max(self.reserved, other.reserved)
-        return Needs(self.weights + other.weights, self.working + other.working, reserved, self.page + other.page)
+        page = self.page + other.page
+        return Needs(self.weights + other.weights, self.working + other.working, reserved, page, self.state)
 
     def pages_within(self, usable_bytes: int) -> float:
         """How many pages fit beside the rest. Negative if even the rest does not fit."""
@@ -44,6 +54,16 @@ class Needs(NamedTuple):
 
 def bytes_per_device(tree: Any) -> int:
     return sum(_elements(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def weights_read(model: Decoder, streams: float) -> float:
+    """Bytes of weights that one device reads in a decode step.
+
+    That leaves out the embedding tables, the image encoder and the experts that no token chose.
+    """
+    mixtures = [module for _, module in nnx.iter_modules(model.layers) if isinstance(module, Experts)]
+    unread = sum(each.config.idle_fraction(streams) * bytes_per_device(each.projections) for each in mixtures)
+    return bytes_per_device([model.layers, model.norm, model.head]) - unread
 
 
 def _working_bytes(model: Decoder, capacity: Capacity) -> int:
@@ -62,9 +82,11 @@ def _working_bytes(model: Decoder, capacity: Capacity) -> int:
 
 
 def encoder_batch(model: Decoder, capacity: Capacity) -> int:
-    """The most tiles that are encoded at once: about as much work as two of the decoder's steps."""
+    """The most tiles that are encoded at once: a whole image's, or about as much work as two steps."""
     if model.vision is None:
         return 0
+    if capacity.whole_image_tiles:
+        return capacity.whole_image_tiles
     return min(max(2 * capacity.max_step_tokens // model.vision.config.tower.tokens, 1), capacity.max_step_tiles)
 
 
@@ -74,21 +96,22 @@ def feature_table(model: Decoder, capacity: Capacity) -> Any:
         return None
     rows = capacity.tile_slots * capacity.tile_features + len(model.vision.config.separator_axes)
     return jax.ShapeDtypeStruct(
-        (rows, model.config.hidden_size), model.placement.dtype, sharding=sharding(model.placement.mesh)
+        (rows, model.vision.width), model.placement.dtype, sharding=sharding(model.placement.mesh)
     )
 
 
 def _prefill_bytes(model: Decoder, tokens: int) -> int:
-    config = model.config
-    mesh = model.placement.mesh
     hidden = model.config.hidden_size
     widths = []
-    for experts in {config.experts_of(number) for number in model.span}:
-        inner = (
-            split(mesh, "mlp", experts.mlp_size, experts.alignment) if experts else split(mesh, "mlp", config.mlp_size)
-        )
-        copies = experts.per_token if experts else 1
-        widths += [3 * copies * inner.width + 4 * hidden, 2 * copies * hidden]
+    for _, module in nnx.iter_modules(model.layers):
+        if isinstance(module, Experts | GatedMLP):
+            copies = module.config.per_token if isinstance(module, Experts) else 1
+            widths += [3 * copies * module.down_proj.inputs.width + 4 * hidden, 2 * copies * hidden]
+        elif isinstance(module, LatentAttention):
+            widths.append(4 * module.heads.width * module.head_dim + 4 * hidden)
+        elif isinstance(module, GatedDeltaNet):
+            # The convolution's windows, and the rule's float32 inputs and outputs.
+            widths.append(10 * sum(dim.width for dim in module.in_proj_qkv.outputs) + 4 * hidden)
     return tokens * max(widths) * model.placement.dtype.itemsize
 
 
@@ -98,15 +121,18 @@ def _encoder_bytes(model: Decoder, capacity: Capacity) -> int:
     tower = model.vision.config.tower
     mesh = model.placement.mesh
     itemsize = model.placement.dtype.itemsize
-    scores = split_heads(mesh, tower.heads, tower.heads)[0].width * tower.tokens**2 * (4 + itemsize)
+    tiles = encoder_batch(model, capacity)
+    pairs = min(tiles * tower.tokens, GPU_TILE) ** 2 if capacity.whole_image_tiles else tiles * tower.tokens**2
+    scores = split_heads(mesh, tower.heads, tower.heads)[0].width * pairs * (4 + itemsize)
     activations = tower.tokens * (split(mesh, "mlp", tower.mlp_size).width + 5 * tower.hidden_size) * itemsize
-    features = 3 * capacity.tile_features * model.config.hidden_size * itemsize
-    return encoder_batch(model, capacity) * max(scores + activations, features)
+    features = 3 * capacity.tile_features * model.vision.width * itemsize
+    return max(scores + tiles * activations, tiles * features)
 
 
 def _reserved_bytes(model: Decoder, device: Device) -> int:
     """The memory that no compiled program accounts for."""
-    weights = jax.tree.leaves(model)
+    # The tables that are only looked up in are left out.
+    weights = jax.tree.leaves([model.layers, model.vision, model.head])
     # Where no kernel takes an FP8 weight, XLA widens it for the length of its matmul.
     widened = (
         max((_elements(leaf) for leaf in weights if leaf.dtype == FP8), default=0) * model.placement.dtype.itemsize

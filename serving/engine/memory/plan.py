@@ -14,6 +14,7 @@ from meshserve.helpers import cdiv
 from meshserve.kernels_pallas.cpu.matmul import WIDENS_IN_PLACE
 from meshserve.kernels_pallas.cpu.native import library
 from meshserve.model.checkpoints.folder import ModelFolder, StoredConfig
+from meshserve.model.layers.attention import AttentionConfig
 from meshserve.model.layers.weight import Placement
 from meshserve.model.loader.architecture import Architecture, read_architecture
 from meshserve.model.text.decoder import Decoder
@@ -30,6 +31,8 @@ _CPU_CACHE_BYTES = 2 * GIB
 _SMALL_CARD_BYTES = 20 * GIB
 _LARGE_CARD_BYTES = 64 * GIB
 _SHORT_SEQUENCE_TOKENS = 512
+# However small the batch, many conversations may take turns, and each wants its snapshots.
+_FEWEST_STATES_WANTED = 64
 # CUDA and NCCL need the rest of a card.
 _FULLEST = 0.95
 # Beyond this, devices are so many that they are no remedy.
@@ -60,11 +63,12 @@ def choose_placements(
     is_native = library.is_built() and config.matmul_backend != "xla"
     widens = saved in ("bfloat16", "float16") if is_native else saved == "bfloat16" and WIDENS_IN_PLACE
     narrow_dtype = jnp.dtype(saved) if config.dtype == "auto" and device.is_cpu and widens else None
-    return [Placement(mesh, dtype, config.fp8_cache, narrow_dtype) for mesh in meshes]
+    return [Placement(mesh, dtype, config.fp8_cache, narrow_dtype, config.enable_expert_parallel) for mesh in meshes]
 
 
 def _saved_as(stored: StoredConfig) -> str | None:
-    return stored.get("dtype") or stored.get("torch_dtype")
+    text = stored.section("text_config")
+    return stored.get("dtype") or stored.get("torch_dtype") or text.get("dtype") or text.get("torch_dtype")
 
 
 def read_draft(config: EngineConfig, folder: ModelFolder | None, served: Architecture) -> Architecture | None:
@@ -84,8 +88,10 @@ def read_draft(config: EngineConfig, folder: ModelFolder | None, served: Archite
 
 
 def drafting_capacity(draft: Decoder, served: Capacity) -> Capacity:
-    capacity = served.for_drafting(len(draft.page_groups.windows), draft.config.rope.max_positions)
-    return replace(capacity, has_experts=draft.config.experts is not None)
+    if not draft.cache_layout.can_roll_back:
+        raise ValueError("a draft model must take back rejected tokens, which one with recurrent layers cannot")
+    capacity = served.for_drafting(len(draft.cache_layout.windows), draft.config.max_positions)
+    return replace(capacity, has_experts=draft.config.has_experts)
 
 
 class MemoryPlan:
@@ -113,7 +119,8 @@ class MemoryPlan:
         if drafter := draft and draft.declare(self.model.placement):
             self.needs[0] = self.needs[0].beside(Needs.of(drafter, drafting_capacity(drafter, self._requested), device))
         tightest = min(self.needs, key=lambda needs: needs.pages_within(self.usable_bytes or 0))
-        self.weight_bytes, self.working_bytes, self.reserved_bytes, self.page_bytes = tightest
+        self.weight_bytes, self.working_bytes, self.reserved_bytes, self.page_bytes, _ = tightest
+        self.state_bytes = max(needs.state for needs in self.needs)
         self._variants: dict[object, MemoryPlan] = {}
 
     @cached_property
@@ -128,17 +135,29 @@ class MemoryPlan:
         return min(int(memory * share), memory if self.device.free_bytes is None else self.device.free_bytes)
 
     @cached_property
+    def state_slots(self) -> int:
+        """The recurrent states: two for each sequence and one for each draft token, in up to half of the cache."""
+        if not self.state_bytes:
+            return 0
+        requested = self._requested
+        drafts = requested.verified_tokens if requested.max_draft_tokens else 0
+        wanted = max(2 * requested.max_sequences, _FEWEST_STATES_WANTED) + drafts
+        limits = [self._spare_bytes, self._config.kv_cache_memory_bytes or self._default_cache_bytes]
+        # A sequence that starts from a snapshot needs two.
+        return max(min([wanted, *(limit // 2 // self.state_bytes for limit in limits if limit is not None)]), 2)
+
+    @cached_property
     def num_pages(self) -> int:
         if self._given_pages is not None:
             return self._given_pages
         if self._spare_pages is None:
             raise ValueError("JAX's allocator does not report this GPU's memory; set kv_cache_memory_bytes")
-        if self.device.is_cpu:
+        if self._default_cache_bytes:
             requested = self._requested
             all_at_full_length = (
                 requested.max_sequences * len(requested.windows) * cdiv(requested.max_model_len, requested.page_size)
             )
-            default = _CPU_CACHE_BYTES // (self._sharers * self.page_bytes)
+            default = self._pages_in(self._default_cache_bytes)
             return min(self._spare_pages, default, all_at_full_length)
         # The page count is part of every program: a small change in free memory should not cause a recompile.
         return self._spare_pages - self._spare_pages % 64 if self._spare_pages > 64 else self._spare_pages
@@ -146,7 +165,11 @@ class MemoryPlan:
     @cached_property
     def capacity(self) -> Capacity:
         """The engine's capacity, with the context lowered to what the KV cache holds."""
-        capacity = replace(self._requested, num_pages=self.num_pages)
+        capacity = replace(self._requested, num_pages=self.num_pages, state_slots=self.state_slots)
+        if self.state_slots:
+            # The rest are for snapshots, which running sequences would otherwise crowd out.
+            running = self.state_slots * 3 // 4 if self._config.enable_prefix_caching else self.state_slots
+            capacity = replace(capacity, max_sequences=min(capacity.max_sequences, running))
         return replace(capacity, max_model_len=capacity.longest_sequence(capacity.max_model_len))
 
     @property
@@ -242,15 +265,26 @@ class MemoryPlan:
     def _given_pages(self) -> int | None:
         given_bytes = self._config.kv_cache_memory_bytes
         return self._config.num_gpu_blocks_override or (
-            given_bytes and given_bytes // max(needs.page for needs in self.needs)
+            given_bytes and self._pages_in(given_bytes, max(needs.page for needs in self.needs))
         )
 
     @property
-    def _spare_pages(self) -> int | None:
+    def _default_cache_bytes(self) -> int | None:
+        return _CPU_CACHE_BYTES // self._sharers if self.device.is_cpu else None
+
+    @property
+    def _spare_bytes(self) -> int | None:
         if self.usable_bytes is None:
             return None
-        spare = self.usable_bytes - self.weight_bytes - self.working_bytes - self.reserved_bytes
-        return max(spare, 0) // self.page_bytes
+        return self.usable_bytes - self.weight_bytes - self.working_bytes - self.reserved_bytes
+
+    @property
+    def _spare_pages(self) -> int | None:
+        return None if self._spare_bytes is None else self._pages_in(self._spare_bytes)
+
+    def _pages_in(self, cache_bytes: int, page_bytes: int | None = None) -> int:
+        """The pages that a cache of this size holds beside the recurrent states."""
+        return max(cache_bytes - self.state_slots * self.state_bytes, 0) // (page_bytes or self.page_bytes)
 
     def _cache_remedies(self) -> list[str]:
         if self._config.num_gpu_blocks_override:
@@ -289,12 +323,14 @@ def _requested_capacity(
     architecture: Architecture, model: Decoder, config: EngineConfig, device: Device, max_sequences: int
 ) -> Capacity:
     max_step_tokens = config.max_num_batched_tokens or max(512 if device.is_cpu else 2048, max_sequences)
-    longest = model.config.rope.max_positions
+    longest = model.config.max_positions
     max_model_len = config.max_model_len or longest
     if max_model_len > longest:
         raise ValueError(f"max_model_len is {max_model_len:,}, but the model's context is {longest:,} tokens")
     max_sequences = min(max_sequences, max_step_tokens)
-    capacity = Capacity(0, config.block_size, max_model_len, max_sequences, max_step_tokens, model.page_groups.windows)
+    ropes = model.config.ropes
+    short_context = max(rope.short.max_positions if rope.short else 0 for rope in ropes)
+    capacity = Capacity(0, config.block_size, max_model_len, max_sequences, max_step_tokens, model.cache_layout.windows)
     capacity = replace(
         capacity,
         stages=config.pipeline_parallel_size,
@@ -303,11 +339,22 @@ def _requested_capacity(
         adapter_slots=config.max_loras * config.enable_lora,
         adapter_rank=config.max_lora_rank * config.enable_lora,
         on_gpu=not device.is_cpu,
-        has_experts=model.config.experts is not None,
+        has_experts=model.config.has_experts,
+        has_mrope=bool(architecture.vision) and any(rope.axes for rope in ropes),
+        short_context=short_context if short_context < max_model_len else 0,
     )
     if architecture.vision is None:
         return capacity
-    # A row of an image crosses several tiles, which a step must be able to hold together.
     tiling = architecture.vision.tiling
-    tiles = tiling.max_tiles + max_step_tokens // tiling.tile_features
+    image_tiles = tiling.max_tiles
+    if tiling.encodes_whole:
+        image_tiles = min(image_tiles, cdiv(max_model_len, tiling.tile_features))
+        capacity = replace(capacity, whole_image_tiles=image_tiles)
+    mixers = (layer.mixer for layer in model.config.layers)
+    if any(isinstance(mixer, AttentionConfig) and mixer.params.bidirectional_images for mixer in mixers):
+        image_tokens = image_tiles * tiling.tile_features
+        max_step_tokens = max(max_step_tokens, image_tokens + max_sequences)
+        capacity = replace(capacity, whole_image_tokens=image_tokens, max_step_tokens=max_step_tokens)
+    # A row of an image crosses several tiles, which a step must be able to hold together.
+    tiles = image_tiles + max_step_tokens // tiling.tile_features
     return replace(capacity, tile_features=tiling.tile_features, max_step_tiles=tiles)

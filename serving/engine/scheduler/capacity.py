@@ -24,6 +24,15 @@ class Capacity:
     # The features that a tile of an image gives, and the most tiles that a step draws on. Zero for a text model.
     tile_features: int = 0
     max_step_tiles: int = 0
+    # The most tiles of an image, where the encoder takes them all together.
+    whole_image_tiles: int = 0
+    # The most tokens of an image, where they see each other and so must be in one step.
+    whole_image_tokens: int = 0
+    has_mrope: bool = False
+    # With longrope, the length past which a sequence takes the other frequencies. Zero if none can.
+    short_context: int = 0
+    # The states that each recurrent layer holds, for running sequences and snapshots. Zero without such layers.
+    state_slots: int = 0
     # Of the pipeline, which has a step in flight for each.
     stages: int = 1
     # Up to about this many tokens, a step's cost is that of reading the weights.
@@ -72,9 +81,10 @@ class Capacity:
     def max_decoded_chunk(self) -> int:
         """The longest chunk that `decode` takes. It gives each token a row, which reads the whole context.
 
-        On a CPU, prefill's tiles cost less only for longer chunks. On a GPU each row must be a different sequence.
+        On a CPU, prefill's tiles cost less only for longer chunks. On a GPU each row must be a different sequence,
+        as it must for recurrent layers.
         """
-        return 1 if self.on_gpu else 8
+        return 1 if self.on_gpu or self.state_slots else 8
 
     @property
     def prefill_sizes(self) -> list[int]:

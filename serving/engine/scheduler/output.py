@@ -8,6 +8,15 @@ from meshserve.serving.engine.scheduler.sequence import Sequence
 from meshserve.serving.engine.scheduler.tile_cache import StepImages
 
 
+class StateAccess(NamedTuple):
+    """The slots of recurrent state that a chunk reads and writes."""
+
+    # None at a sequence's start.
+    read: int | None
+    # By the sequence's length at that point.
+    writes: dict[int, int]
+
+
 class Chunk(NamedTuple):
     """The positions [start, end) of a sequence, run in one step."""
 
@@ -20,6 +29,8 @@ class Chunk(NamedTuple):
     logprob_positions: range = range(0)
     # The draft tokens that fill its last positions. Each is accepted if the position before it samples the same token.
     draft: tuple[int, ...] = ()
+    # None without recurrent layers.
+    states: StateAccess | None = None
 
     def draft_tokens_up_to(self, position: int) -> int:
         """How many of the draft tokens lie at or before this position."""
@@ -34,7 +45,8 @@ class SchedulerOutput:
     # sampled last, and wants only a token back. So the runner has all that it needs by slot.
     decodes: list[Sequence] = field(default_factory=list)
     decode_slots: list[int] = field(default_factory=list)
-    # By slot, for those of them that start a page: that page, for each group of layers.
+    # By slot, for those of them that start a page: that page for each group of layers, and then any state slots to
+    # read and to write.
     new_pages: dict[int, list[int]] = field(default_factory=dict)
     chunks: list[Chunk] = field(default_factory=list)
     # The chunks whose sequences have just taken a slot.

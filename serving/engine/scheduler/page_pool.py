@@ -1,4 +1,4 @@
-"""The allocator of KV cache pages."""
+"""The allocator of KV cache pages, and of the slots of recurrent states."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -53,6 +53,16 @@ class PagePool:
         if key not in self._page_by_key:
             self._page_by_key[key] = page
             self._key_by_page[page] = key
+
+    def has_key(self, page: int) -> bool:
+        return page in self._key_by_page
+
+    def forget(self, key: Hashable) -> None:
+        """Gives up the contents under this key, if there are any, so that their page is the next to be reused."""
+        if (page := self._page_by_key.pop(key, None)) is not None:
+            del self._key_by_page[page]
+            if page in self._free:
+                self._free.move_to_end(page, last=False)
 
     def forget_keys(self) -> None:
         self._page_by_key.clear()

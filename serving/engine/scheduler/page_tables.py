@@ -4,6 +4,7 @@ from meshserve.helpers import cdiv
 from meshserve.serving.engine.scheduler.capacity import Capacity
 from meshserve.serving.engine.scheduler.page_pool import PagePool
 from meshserve.serving.engine.scheduler.prefix_cache import PrefixCache
+from meshserve.serving.engine.scheduler.recurrent_states import RecurrentStates
 from meshserve.serving.engine.scheduler.sequence import PageRun, Sequence
 
 
@@ -14,6 +15,7 @@ class PageTables:
         self._capacity = capacity
         self._pool = PagePool(capacity.num_pages)
         self._prefix_cache = PrefixCache(self._pool, capacity) if prefix_caching else None
+        self.states = RecurrentStates(capacity, prefix_caching=prefix_caching) if capacity.state_slots else None
 
     @property
     def used_count(self) -> int:
@@ -22,11 +24,14 @@ class PageTables:
     def open(self, sequence: Sequence, others: int) -> bool:
         """Starts a sequence from its cached prefix. False if there are too few pages for the tokens that it has."""
         windows = self._capacity.windows
-        runs = self._prefix_cache.match(sequence) if self._prefix_cache else [PageRun() for _ in windows]
+        has_state = self.states.has_snapshot if self.states else None
+        runs = self._prefix_cache.match(sequence, has_state) if self._prefix_cache else [PageRun() for _ in windows]
         cached = [page for run in runs for page in run.pages]
         needed = self._capacity.pages_for(sequence.length) - len(cached) + sum(map(self._pool.is_free, cached))
         # Leaving the others a page to grow into saves admitting one only to preempt it.
         if needed + others * len(windows) > self._pool.free_count:
+            return False
+        if self.states and not self.states.open(sequence, runs[0].end * self._capacity.page_size):
             return False
         for page in cached:
             self._pool.share(page)
@@ -57,10 +62,14 @@ class PageTables:
 
     def forget(self) -> None:
         self._pool.forget_keys()
+        if self.states:
+            self.states.forget()
 
     def close(self, sequence: Sequence) -> None:
         """Releases the sequence's pages, which stay in the prefix cache until they are reused."""
         self.publish(sequence)
+        if self.states:
+            self.states.close(sequence)
         # Last page first: the end of a prefix is of no use once its start has been evicted.
         for number in reversed(range(min(run.first for run in sequence.runs), sequence.runs[0].end)):
             for run in sequence.runs:

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections.abc import Callable
 
 from meshserve.serving.engine.scheduler.capacity import Capacity
 from meshserve.serving.engine.scheduler.page_pool import PagePool
@@ -16,8 +17,11 @@ class PrefixCache:
         self._capacity = capacity
         self._page_size = capacity.page_size
 
-    def match(self, sequence: Sequence) -> list[PageRun]:
-        """For the longest usable start of the sequence, the pages that its next token sees in each group."""
+    def match(self, sequence: Sequence, has_state: Callable[[Sequence, int], bool] | None = None) -> list[PageRun]:
+        """For the longest usable start of the sequence, the pages that its next token sees in each group.
+
+        With recurrent layers, a start is usable only if `has_state` is true of its length.
+        """
         # A token must run through the model to give logits: the last one, and any that gives a prompt logprob.
         pending = sequence.pending_logprob_positions
         usable = pending.start if pending else len(sequence.token_ids) - 1
@@ -27,12 +31,15 @@ class PrefixCache:
         # A sliding group can do without its early pages, so a gap there is not the end.
         last_gaps = [-1 for _ in groups]
         longest = 0
+        sequence.shared_length = 0
         for number in range(usable // self._page_size):
             for group in groups:
                 if self._pool.find(self._key(sequence, group, number)) is None:
                     last_gaps[group] = number
             if all(last_gaps[group] < first_seen(group, (number + 1) * self._page_size) for group in groups):
-                longest = number + 1
+                sequence.shared_length = (number + 1) * self._page_size
+                if not has_state or has_state(sequence, sequence.shared_length):
+                    longest = number + 1
             elif any(gap >= 0 and window is None for gap, window in zip(last_gaps, windows, strict=True)):
                 break
         runs = [PageRun(first_seen(group, longest * self._page_size)) for group in groups]
@@ -53,16 +60,21 @@ class PrefixCache:
         sequence.published_pages = full_pages
 
     def _key(self, sequence: Sequence, group: int, number: int) -> tuple[int, bytes]:
-        keys = sequence.page_keys
-        request = sequence.request
-        while len(keys) <= number:
-            start = len(keys) * self._page_size
-            end = (len(keys) + 1) * self._page_size
-            # A collision would show one user another's context, so the hash is cryptographic.
-            key = hashlib.sha256(keys[-1] if keys else request.cache_salt)
-            key.update(array("i", sequence.token_ids[start:end]))
-            for image in request.images:
-                if start <= image.positions[0] < end:
-                    key.update(image.positions[:1].tobytes() + image.digest)
-            keys.append(key.digest())
-        return group, keys[number]
+        return group, prefix_key(sequence, number + 1, self._page_size)
+
+
+def prefix_key(sequence: Sequence, pages: int, page_size: int) -> bytes:
+    """A hash of all that the sequence's first so many pages depend on."""
+    keys = sequence.page_keys
+    request = sequence.request
+    while len(keys) < pages:
+        start = len(keys) * page_size
+        end = start + page_size
+        # A collision would show one user another's context, so the hash is cryptographic.
+        key = hashlib.sha256(keys[-1] if keys else request.cache_salt + b"long" * sequence.is_long)
+        key.update(array("i", sequence.token_ids[start:end]))
+        for image in request.images:
+            if start <= image.positions[0] < end:
+                key.update(image.positions[:1].tobytes() + image.digest)
+        keys.append(key.digest())
+    return keys[pages - 1]

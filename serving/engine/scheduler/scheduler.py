@@ -33,6 +33,7 @@ class Scheduler:
         self._fast_path = fast_path
         self._adapters = AdapterSlots(capacity.adapter_slots)
         self._pages = PageTables(capacity, prefix_caching=prefix_caching)
+        self._states = self._pages.states
         self._tiles = TileCache(capacity)
         self._sizes = capacity.prefill_sizes
         self._free_slots = list(reversed(range(capacity.max_sequences)))
@@ -73,6 +74,8 @@ class Scheduler:
     def schedule(self, drafts: Mapping[Sequence, list[int]] = {}) -> SchedulerOutput:
         """Chooses the next batch. One that has draft tokens must be recorded before another is scheduled."""
         batch = SchedulerOutput()
+        if self._states:
+            self._states.begin_step()
         budget = self._capacity.max_step_tokens
         microbatch = cdiv(len(self._running), self._capacity.stages)
         # Only the newest can be partway through its prompt, so decodes get their token first.
@@ -145,12 +148,25 @@ class Scheduler:
         """Lets fast-path decodes go on into a new page. False if there is none free, or no token is left to sample."""
         assert sequence.slot is not None
         start = sequence.computed
-        if start >= sequence.final_length - 1 or not self._pages.extend(sequence, start + 1):
+        limit = self._fast_path_limit(sequence)
+        if start >= limit or not self._pages.extend(sequence, start + 1):
             return False
         self._pages.publish(sequence)
-        sequence.fast_path_until = min(start + self._capacity.page_size, sequence.final_length - 1)
+        sequence.fast_path_until = min(start + self._capacity.page_size, limit)
         batch.new_pages[sequence.slot] = [run.pages[-1] for run in sequence.runs]
+        if self._states:
+            read, writes = self._states.advance(sequence, start + 1)
+            assert read is not None
+            batch.new_pages[sequence.slot] += read, writes[start + 1]
         return True
+
+    def _fast_path_limit(self, sequence: Sequence) -> int:
+        return min(sequence.final_length - 1, self._rope_limit(sequence))
+
+    def _rope_limit(self, sequence: Sequence) -> int:
+        """The length up to which the sequence's cached keys hold."""
+        short_context = self._capacity.short_context
+        return short_context if short_context and not sequence.is_long else self._capacity.max_model_len
 
     def _continue(self, batch: SchedulerOutput, sequence: Sequence, microbatch: int) -> None:
         """Adds a running sequence's next chunk, if it can have one."""
@@ -161,13 +177,18 @@ class Scheduler:
         length = sequence.length
         if length >= sequence.final_length:
             return
+        if length > self._rope_limit(sequence):
+            # It is computed again with longrope's other frequencies.
+            self._preempt(sequence)
+            return
         # A token must come back from the last stage before it can enter the first, so decodes go in microbatches.
         if self._capacity.stages > 1 and start >= length - 1 and (sequence.in_flight or batch.sequences >= microbatch):
             return
         is_decode = start == length - 1 >= len(request.prompt)
         if is_decode and start > len(request.prompt) and start % page_size:
             # Within a page there are no pages to take, give back or publish.
-            batch.chunks.append(Chunk(sequence, sequence.slot, start, length, True))
+            states = self._states.advance(sequence, length) if self._states else None
+            batch.chunks.append(Chunk(sequence, sequence.slot, start, length, True, states=states))
             batch.tokens += 1
             sequence.computed = length
             sequence.in_flight += 1
@@ -176,7 +197,7 @@ class Scheduler:
         else:
             return
         if is_decode and self._fast_path and request.params.logprobs is None and not request.constraints:
-            sequence.fast_path_until = min(cdiv(length, page_size) * page_size, sequence.final_length - 1)
+            sequence.fast_path_until = min(cdiv(length, page_size) * page_size, self._fast_path_limit(sequence))
 
     def _add_chunk(self, batch: SchedulerOutput, sequence: Sequence) -> Chunk:
         assert sequence.slot is not None
@@ -186,7 +207,8 @@ class Scheduler:
         if request.images and start < len(request.prompt):
             end = self._tiles.take(batch.images, request.images, range(start, end), batch.tokens)
         logprob_positions = range(sequence.logprobs_scheduled, min(end, sequence.pending_logprob_positions.stop))
-        chunk = Chunk(sequence, sequence.slot, start, end, end == sequence.length, logprob_positions)
+        states = self._states.advance(sequence, end) if self._states else None
+        chunk = Chunk(sequence, sequence.slot, start, end, end == sequence.length, logprob_positions, states=states)
         sequence.computed = end
         sequence.logprobs_scheduled += len(logprob_positions)
         sequence.in_flight += chunk.samples
@@ -197,8 +219,13 @@ class Scheduler:
 
     def _with_draft(self, batch: SchedulerOutput, chunk: Chunk, draft: list[int]) -> Chunk:
         """Appends draft tokens to a chunk, if there are free pages for them. They never cause a preemption."""
+        draft = draft[: self._rope_limit(chunk.sequence) - chunk.end]
         if not (draft and chunk.samples and self._pages.reserve(chunk.sequence, chunk.end + len(draft))):
             return chunk
+        if self._states and chunk.states:
+            if not (states := self._states.with_draft(chunk.sequence, chunk.states, len(draft))):
+                return chunk
+            chunk = chunk._replace(states=states)
         batch.tokens += len(draft)
         batch.draft_tokens += len(draft)
         self._drafts += 1
@@ -209,7 +236,13 @@ class Scheduler:
         """The position at which the sequence's next chunk ends."""
         total = min(batch.tokens + sequence.length - sequence.computed, self._capacity.max_step_tokens)
         is_last = not (self._waiting and self._free_slots)
-        return sequence.computed + (self._cut_to_size(batch, sequence, total) if is_last else total) - batch.tokens
+        end = sequence.computed + (self._cut_to_size(batch, sequence, total) if is_last else total) - batch.tokens
+        for image in sequence.request.images if self._capacity.whole_image_tokens else ():
+            first, last = image.positions[[0, -1]].tolist()
+            if first < end <= last:
+                # An image's tokens see each other. The capacity leaves room for one that the chunk starts with.
+                return first if first > sequence.computed else last + 1
+        return end
 
     def _cut_to_size(self, batch: SchedulerOutput, sequence: Sequence, total: int) -> int:
         """A step's tokens, less the end of its last prompt if that is better left to the next step than padded."""
@@ -245,8 +278,12 @@ class Scheduler:
         if sequence.in_flight or sequence.length >= sequence.final_length:
             # It was just preempted, and cannot be recomputed before its last token is known, or needs no more.
             return False
-        if sequence.request.images and not self._tiles.has_room(batch.images):
+        holds_image = batch.tokens + self._capacity.whole_image_tokens <= self._capacity.max_step_tokens
+        if sequence.request.images and not (holds_image and self._tiles.has_room(batch.images)):
             return False
+        if sequence.length > self._rope_limit(sequence):
+            sequence.is_long = True
+            sequence.page_keys = []
         if not self._pages.open(sequence, others=len(self._running)):
             return False
         if sequence.cached_tokens is None:
@@ -260,8 +297,11 @@ class Scheduler:
         return True
 
     def _preempt_newest(self) -> None:
-        request_id, sequence = self._running.popitem()
-        self._release(sequence)
+        self._preempt(next(reversed(self._running.values())))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        request_id = sequence.request.id
+        self._release(self._running.pop(request_id))
         self._waiting[request_id] = sequence
         self._waiting.move_to_end(request_id, last=False)
         self._preemptions += 1

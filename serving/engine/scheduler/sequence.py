@@ -53,6 +53,15 @@ class Sequence:
     # One for each full page of `token_ids`, made as they are needed.
     page_keys: list[bytes] = field(default_factory=list)
     published_pages: int = 0
+    # Whether it has outgrown longrope's short frequencies.
+    is_long: bool = False
+    # With recurrent layers: the slot with its state, and by position those with the states after its draft tokens.
+    state: int | None = None
+    draft_states: dict[int, int] = field(default_factory=dict)
+    # How much of it had pages in the prefix cache when it was admitted, with a state to go on from or without.
+    shared_length: int = 0
+    # The key of the last snapshot that was taken in its output.
+    output_snapshot: bytes | None = None
     # Prompt tokens that the prefix cache supplied at first admission.
     cached_tokens: int | None = None
     # Prompt positions whose logprobs have been scheduled, and those that have been read back.

@@ -17,6 +17,8 @@ class StepImages:
 
     # By slot, the pixels to encode before the step.
     tiles: dict[int, np.ndarray] = field(default_factory=dict)
+    # The images to encode whole before the step, each with its tiles' slots.
+    whole: list[tuple[PromptImage, np.ndarray]] = field(default_factory=list)
     # Indices among the step's tokens, and the rows of the feature table that stand there.
     features: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     used: set[_Key] = field(default_factory=set)
@@ -31,7 +33,7 @@ class TileCache:
         self._slots: OrderedDict[_Key, int] = OrderedDict()
 
     def has_room(self, step: StepImages) -> bool:
-        return len(step.used) < self._capacity.max_step_tiles
+        return len(step.used) + max(self._capacity.whole_image_tiles, 1) <= self._capacity.max_step_tiles
 
     def take(self, step: StepImages, images: tuple[PromptImage, ...], chunk: range, first_index: int) -> int:
         """Adds what these positions need to the step. Returns their end, or where the step ran out of tiles."""
@@ -51,11 +53,22 @@ class TileCache:
                     positions = positions[:first_use]
                     features = features[:first_use]
                     break
+                if self._capacity.whole_image_tiles:
+                    slots = self._slots_for_whole(step, image)
+                    break
                 slots[tile] = self._slot(step, image, tile)
             rows = slots[features.clip(0) // per_tile] * per_tile + features % per_tile
             rows = np.where(features < 0, self._capacity.tile_slots * per_tile + ~features, rows)
             step.features.append((first_index + positions - chunk.start, rows))
         return end
+
+    def _slots_for_whole(self, step: StepImages, image: PromptImage) -> np.ndarray:
+        """A slot for every tile. If any was missing, the whole image is encoded again."""
+        slots = np.array([self._slot(step, image, tile) for tile in range(len(image.tiles))], np.int32)
+        if step.tiles:
+            step.tiles.clear()
+            step.whole.append((image, slots))
+        return slots
 
     def _slot(self, step: StepImages, image: PromptImage, tile: int) -> int:
         step.used.add(key := (image.digest, tile))

@@ -30,10 +30,15 @@ class Buckets:
         """The largest batch that this many tiles fill. Padding would cost too much, so the rest go in others."""
         return self.tiles[bisect.bisect_right(self.tiles, count) - 1]
 
+    def for_whole_image(self, tiles: int) -> int:
+        return _smallest_holding(tiles, self.tiles)
+
     def _is_decode(self, batch: SchedulerOutput) -> bool:
         capacity = self._capacity
         # A GPU's decode kernel writes the cache as it reads it, and a new request may share a page being filled.
         if batch.tokens > capacity.max_rows or (capacity.on_gpu and batch.admitted):
+            return False
+        if capacity.whole_image_tokens and batch.images.features:
             return False
         longest = capacity.max_decoded_chunk
         return batch.tokens == batch.sequences or all(chunk.end - chunk.start <= longest for chunk in batch.chunks)

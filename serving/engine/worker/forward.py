@@ -1,32 +1,24 @@
 """The traced pass through the model that prefill and decode share."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from meshserve.kernels_pallas.attention.interface import PagedRows
-from meshserve.model.layers.attention import PagedBatch
-from meshserve.model.layers.rope import Rotation
-from meshserve.model.text.decoder import Decoder
+from meshserve.kernels_pallas.delta.interface import StateRows
+from meshserve.model.layers.batch import PagedBatch
+from meshserve.model.text.decoder import Decoder, ImageFeatures, LayerInputs, run_layers
+from meshserve.serving.engine.scheduler.capacity import Capacity
 from meshserve.serving.engine.worker.packing import ON_DEVICE, TEXT, StepFields, StepLayout
 from meshserve.serving.engine.worker.shapes import ModelState, StageSpec
 from meshserve.sharding.mesh import platform
 
 # XLA pads a GPU's matmuls to a multiple of this many tokens, with further kernels around each.
 _MATMUL_TOKENS = 8
-
-
-class LayerInputs(NamedTuple):
-    """What the decoder layers are given."""
-
-    x: Float[Array, "tokens hidden"]
-    rotation: Rotation
-    # One for each group of layers.
-    batches: list[PagedBatch]
 
 
 def input_shapes(spec: StageSpec, step: str, size: int) -> tuple[Any, Any]:
@@ -44,8 +36,8 @@ def forward(
     """
     state, inputs = before_layers(spec, step, size, state, model, source, packed)
     if spare := _spare_tokens(model, size):
-        inputs = _padded(inputs, spare, spec.capacity.num_pages)
-    x, caches = model.run_layers(inputs.x, inputs.rotation, state.caches, inputs.batches)
+        inputs = _padded(inputs, spare, spec.capacity)
+    x, caches = run_layers(model.own_layers, model.routes, state.caches, inputs, model.span.start)
     return after_layers(state._replace(caches=caches), model, x[:size])
 
 
@@ -54,27 +46,42 @@ def before_layers(
 ) -> tuple[ModelState, LayerInputs]:
     """Unpacks the step, adds its pages to the page tables, and embeds its tokens."""
     capacity = spec.capacity
-    attention = spec.attention
     layout = StepLayout.of(step, size, capacity)
     fields = layout.fields(packed)
-    adapters = fields.adapters if layout.has_adapters else None
-    fuses = step == "decode" and capacity.max_decoded_chunk == 1
-    kernels = getattr(attention, step), attention.fused_store, attention.fused_decode if fuses else None
-
+    is_decode = step == "decode"
+    shared: dict[str, Any] = {
+        "adapters": fields.adapters if layout.has_adapters else None,
+        "lookaheads": fields.lookaheads if layout.lookaheads else None,
+        "states": _state_rows(fields) if layout.state_slots else None,
+        "attention": spec.attention,
+        "is_decode": is_decode,
+        "can_fuse": is_decode and capacity.max_decoded_chunk == 1,
+    }
     page_tables = []
     batches = []
     for table, pages in zip(state.page_tables, fields.token_pages.reshape(layout.groups, -1), strict=True):
         page_tables.append(table.at[fields.token_slots, fields.positions // capacity.page_size].set(pages, mode="drop"))
         rows = PagedRows(page_tables[-1][fields.row_slots], fields.context_lens, fields.query_starts)
-        batches.append(PagedBatch(fields.positions, pages, rows, adapters, *kernels))
-    x = _embedded(model, fields, source, state.features) if model.is_first else source
+        batches.append(PagedBatch(fields.positions, pages, rows, **shared))
+    x = source
+    extras: list[Array | None] = [None] * len(model.span)
+    if model.is_first:
+        x, extras = _embedded(model, fields, source, state.features)
     assert x is not None
     if platform(spec.mesh) == "cpu":
         # Padding that starts as zeros stays so in every layer, and the native matmuls skip it.
         x = jnp.where(fields.token_slots[:, None] < capacity.max_sequences, x, 0)
+    offsets = fields.rope_inputs.reshape(3, -1) if capacity.has_mrope else None
+    is_long = fields.rope_inputs if capacity.short_context else None
     # XLA would otherwise work out the sines again in every layer, for every head.
-    rotation = lax.optimization_barrier(model.config.rope.within(capacity.max_model_len).at(fields.positions))
-    return state._replace(page_tables=page_tables), LayerInputs(x, rotation, batches)
+    rotations = lax.optimization_barrier([rope.at(fields.positions, offsets, is_long) for rope in model.config.ropes])
+    return state._replace(page_tables=page_tables), LayerInputs(x, rotations, batches, extras)
+
+
+def _state_rows(fields: StepFields) -> StateRows:
+    reads, writes = fields.state_slots.reshape(2, -1)
+    starts = fields.query_starts[:-1]
+    return StateRows(starts, jnp.diff(fields.query_starts), reads.at[starts].get(mode="clip"), writes)
 
 
 def after_layers(state: ModelState, model: Decoder, x: Array) -> tuple[ModelState, Array]:
@@ -87,12 +94,12 @@ def after_layers(state: ModelState, model: Decoder, x: Array) -> tuple[ModelStat
 
 def _spare_tokens(model: Decoder, tokens: int) -> int:
     """How many tokens to pad with. On a GPU they are free, unless they would choose experts of their own."""
-    if platform(model.placement.mesh) == "cpu" or any(map(model.config.experts_of, model.span)):
+    if platform(model.placement.mesh) == "cpu" or any(model.config.layers[n].experts for n in model.span):
         return 0
     return -tokens % _MATMUL_TOKENS
 
 
-def _padded(inputs: LayerInputs, count: int, num_pages: int) -> LayerInputs:
+def _padded(inputs: LayerInputs, count: int, capacity: Capacity) -> LayerInputs:
     """Appends tokens, and as many rows, that see nothing and write nothing."""
 
     def pad(array: Array, **fill: Any) -> Array:
@@ -100,19 +107,24 @@ def _padded(inputs: LayerInputs, count: int, num_pages: int) -> LayerInputs:
 
     def pad_batch(batch: PagedBatch) -> PagedBatch:
         table, context_lens, query_starts = batch.rows
-        rows = PagedRows(pad(table), pad(context_lens), pad(query_starts, mode="edge"))
-        pages = pad(batch.token_pages, constant_values=num_pages)
-        positions, adapters = jax.tree.map(pad, (batch.positions, batch.adapters))
-        return replace(batch, positions=positions, token_pages=pages, rows=rows, adapters=adapters)
+        states = batch.states
+        return replace(
+            batch,
+            **jax.tree.map(pad, {name: getattr(batch, name) for name in ("positions", "adapters", "lookaheads")}),
+            token_pages=pad(batch.token_pages, constant_values=capacity.num_pages),
+            rows=PagedRows(pad(table), pad(context_lens), pad(query_starts, mode="edge")),
+            states=states and states._replace(writes=pad(states.writes, constant_values=capacity.state_slots)),
+        )
 
-    return LayerInputs(pad(inputs.x), jax.tree.map(pad, inputs.rotation), list(map(pad_batch, inputs.batches)))
+    return jax.tree.map(pad, inputs._replace(batches=[]))._replace(batches=list(map(pad_batch, inputs.batches)))
 
 
-def _embedded(model: Decoder, fields: StepFields, last_tokens: Array | None, features: Array | None) -> Array:
+def _embedded(
+    model: Decoder, fields: StepFields, last_tokens: Array | None, features: Array | None
+) -> tuple[Array, list[Array | None]]:
     token_ids = fields.token_ids
     if last_tokens is not None:
         token_ids = jnp.where(token_ids == ON_DEVICE, last_tokens.at[fields.token_slots].get(mode="clip"), token_ids)
-    x = model.embed(token_ids)
     if features is None:
-        return x
-    return jnp.where(fields.feature_rows[:, None] == TEXT, x, features[fields.feature_rows])
+        return model.embed(token_ids)
+    return model.embed(token_ids, ImageFeatures(fields.feature_rows[:, None] != TEXT, features[fields.feature_rows]))

@@ -8,8 +8,10 @@ import numpy as np
 from meshserve.serving.engine.scheduler.capacity import Capacity
 from meshserve.serving.engine.scheduler.output import Chunk, SchedulerOutput
 from meshserve.serving.engine.worker.packing import ON_DEVICE, TEXT, StepFields, StepLayout
+from meshserve.serving.engine.worker.token_inputs import further_inputs
 
-# The rows of a table that has a column for each token. The pages of each group of layers follow.
+# The rows of a table that has a column for each token. The pages of each group of layers follow, and then
+# the inputs that only some models have.
 _TOKEN_ID, _POSITION, _CONTEXT_LEN, _SLOT, _ADAPTER, _PAGES = range(6)
 
 
@@ -27,7 +29,12 @@ class InputBatch:
 
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
-        self._next = np.zeros((_PAGES + len(capacity.windows), capacity.max_sequences), np.int32)
+        layout = StepLayout.of("decode", 1, capacity)
+        # The first row after the pages, which is that of the state slots to read if there are any.
+        self._further = _PAGES + layout.groups
+        self._new_page_rows = slice(_PAGES, self._further + layout.state_slots)
+        rows = self._new_page_rows.stop + layout.rope_inputs + layout.lookaheads
+        self._next = np.zeros((rows, capacity.max_sequences), np.int32)
         self._advance = np.zeros((len(self._next), 1), np.int32)
         self._advance[[_POSITION, _CONTEXT_LEN]] = 1
         self._template = functools.cache(functools.partial(_template, capacity))
@@ -41,7 +48,7 @@ class InputBatch:
     def pack(self, batch: SchedulerOutput, decode_slots: np.ndarray, step: str, size: int) -> np.ndarray:
         """The step's one array, as `StepLayout` describes it."""
         if batch.new_pages:
-            self._next.T[list(batch.new_pages), _PAGES:] = list(batch.new_pages.values())
+            self._next.T[list(batch.new_pages), self._new_page_rows] = list(batch.new_pages.values())
         tokens = self._next.take(decode_slots, axis=1)
         self._next[:, decode_slots] = tokens + self._advance
         starts = None
@@ -51,6 +58,9 @@ class InputBatch:
             last = tokens[:, starts[len(decode_slots) + 1 :] - 1] + self._advance
             last[_TOKEN_ID] = ON_DEVICE
             self._next[:, last[_SLOT]] = last
+        if self._capacity.state_slots:
+            # Until its next page, a sequence updates its state in place.
+            self._next[self._further] = self._next[self._further + 1]
 
         blank, fields, table = self._template(step, size)
         packed = blank.copy()
@@ -72,13 +82,16 @@ class InputBatch:
         """The table of the chunks' tokens."""
         page_size = self._capacity.page_size
         entries: list[int] = []
-        for sequence, slot, start, end, _, _, draft in chunks:
+        for sequence, slot, start, end, _, _, draft, _ in chunks:
             token_ids = [*sequence.token_ids[start:end], *draft] or [ON_DEVICE]
             for position, token_id in zip(range(start, end), token_ids, strict=True):
                 if position == start or not position % page_size:
                     rest = slot, sequence.adapter_slot, *[run[position // page_size] for run in sequence.runs]
                 entries += token_id, position, position + 1, *rest
-        return np.array(entries, np.int32).reshape(-1, len(self._next)).T
+        table = np.array(entries, np.int32).reshape(-1, self._further).T
+        if len(table) == len(self._next):
+            return table
+        return np.vstack([table, np.hstack([further_inputs(chunk, self._capacity) for chunk in chunks])])
 
 
 def _template(capacity: Capacity, step: str, size: int) -> _Template:
@@ -90,10 +103,13 @@ def _template(capacity: Capacity, step: str, size: int) -> _Template:
     # Padding tokens name a slot and a page past the end, so their writes are dropped.
     blank[fields.token_slots] = capacity.max_sequences
     blank[fields.token_pages] = capacity.num_pages
+    blank[fields.state_slots] = capacity.state_slots
     blank[fields.feature_rows] = TEXT
     blank[fields.query_starts] = np.arange(layout.rows + 1)
     context_lens = fields.context_lens if step == "decode" else unused
     adapters = fields.adapters if layout.has_adapters else unused
-    pages = fields.token_pages.reshape(layout.groups, size)
-    table = np.stack([fields.token_ids, fields.positions, context_lens, fields.token_slots, adapters, *pages])
+    rest = np.concatenate([fields.token_pages, fields.state_slots, fields.rope_inputs, fields.lookaheads])
+    table = np.stack(
+        [fields.token_ids, fields.positions, context_lens, fields.token_slots, adapters, *rest.reshape(-1, size)]
+    )
     return _Template(blank, fields, table)

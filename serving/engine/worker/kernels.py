@@ -14,7 +14,9 @@ from meshserve.kernels_pallas.self_check.matmul import Fp8Shape, GroupedShape
 from meshserve.kernels_pallas.self_check.selection import KernelSelfCheck
 from meshserve.kernels_pallas.self_check.skinny_matmul import SkinnyShape
 from meshserve.kernels_pallas.tuning_table import tuning_for
+from meshserve.model.layers.attention import SelfAttention
 from meshserve.model.layers.experts import Experts
+from meshserve.model.layers.latent_attention import LatentAttention
 from meshserve.model.layers.linear import Linear
 from meshserve.model.quantization.fp8 import Fp8Linear
 from meshserve.model.text.decoder import Decoder
@@ -43,7 +45,7 @@ def choose_kernels(
 
     Every rank passes every stage, so that all run the same checks.
     """
-    attention = self_check.select(ATTENTION, _attention_shapes(stages[0], capacity), config.attention_backend)
+    attention = self_check.select(ATTENTION, attention_shapes(stages, capacity), config.attention_backend)
 
     dtype = stages[0].placement.dtype
     tokens = capacity.max_step_tokens
@@ -87,7 +89,8 @@ def choose_kernels(
 
 def runs_natively(stages: list[Decoder]) -> bool:
     """Whether `choose_kernels` has chosen the native matmuls."""
-    return stages[0].own_layers[0].self_attn.o_proj.packed_matmul is not None
+    mixer = stages[0].own_layers[0].mixer
+    return getattr(mixer, mixer.adaptable[-1]).packed_matmul is not None
 
 
 def _wants_packed_matmul(config: EngineConfig, self_check: KernelSelfCheck) -> bool:
@@ -100,7 +103,7 @@ def _wants_packed_matmul(config: EngineConfig, self_check: KernelSelfCheck) -> b
 
 def _choose_packed_matmul(stages: list[Decoder], config: EngineConfig, self_check: KernelSelfCheck) -> None:
     """Sets the native matmul on the text model's linear layers, if it passes the self-check."""
-    parts = [part for stage in stages for part in (stage.embed_tokens, *stage.own_layers, stage.lm_head) if part]
+    parts = [part for stage in stages for part in (*stage.embedders, *stage.own_layers, stage.lm_head) if part]
     modules = [module for part in parts for _, module in nnx.iter_modules(part)]
     mixtures = [module for module in modules if isinstance(module, Experts)]
     grouped = {id(layer) for mixture in mixtures for layer in mixture.projections}
@@ -137,20 +140,22 @@ def choose_skinny_matmul(stages: list[Decoder], self_check: KernelSelfCheck) -> 
                 layer.skinny_matmul = kernel
 
 
-def _attention_shapes(model: Decoder, capacity: Capacity) -> list[AttentionShape]:
+def attention_shapes(stages: list[Decoder], capacity: Capacity) -> list[AttentionShape]:
+    mixers = [layer.mixer for stage in stages for layer in stage.own_layers]
     return [
         AttentionShape(
-            heads=model.heads.width,
-            kv_heads=model.kv_heads.width,
-            head_dim=model.config.head_dim,
-            dtype=model.placement.dtype,
-            cache_dtype=model.placement.cache_dtype,
+            heads=mixer.heads.width,
+            kv_heads=mixer.kv_heads.width,
+            head_dim=mixer.head_dim,
+            dtype=stages[0].placement.dtype,
+            cache_dtype=stages[0].placement.cache_dtype,
             page_size=capacity.page_size,
-            params=rule,
-            rotated=2 * len(model.config.rope.frequencies),
+            params=mixer.params,
+            rotated=mixer.rotated,
             rows=min(max(capacity.max_rows, SATURATED_ROWS), _MOST_CHECKED_ROWS),
         )
-        for rule in model.config.attention_params
+        for mixer in mixers
+        if isinstance(mixer, SelfAttention | LatentAttention)
     ]
 
 
@@ -161,4 +166,4 @@ def _on_device(weight: Any) -> tuple[int, ...]:
 
 def _by_expert(weight: Any, mixture: Experts) -> tuple[int, int, int]:
     rows, columns = _on_device(weight)
-    return mixture.config.count, rows // mixture.config.count, columns
+    return mixture.on_device, rows // mixture.on_device, columns

@@ -14,7 +14,7 @@ from meshserve.serving.engine.worker.buckets import Buckets
 from meshserve.serving.engine.worker.executor import Executor
 from meshserve.serving.engine.worker.input_batch import InputBatch
 from meshserve.serving.engine.worker.results import PendingStep, Row
-from meshserve.serving.protocol.engine_messages import Task
+from meshserve.serving.protocol.engine_messages import PromptImage, Task
 from meshserve.serving.protocol.step_inputs import ForwardInput, LogitsBatch, SampleInput, SlotSetup, TileBatch
 
 _NO_SLOTS = np.zeros(0, np.intp)
@@ -46,7 +46,7 @@ class ModelRunner:
         step, size = self._buckets.for_step(batch)
         self._decode_slots = np.array(batch.decode_slots, np.intp)
         packed = self._inputs.pack(batch, self._decode_slots, step, size)
-        tiles = self._tile_batches(batch.images.tiles)
+        tiles = self._tile_batches(batch.images.tiles) + [self._whole_image(*each) for each in batch.images.whole]
         setups = list(map(self._set_up_slot, batch.admitted))
         self._steps += 1
         self.executor.forward(
@@ -83,8 +83,15 @@ class ModelRunner:
             slots = waiting[:size]
             waiting = waiting[size:]
             pixels = np.stack([tiles[slot] for slot in slots], dtype=self._pixel_type)
-            batches.append(TileBatch(pixels, np.array(slots, np.int32)))
+            batches.append(TileBatch(pixels, np.array(slots, np.int32), np.zeros(2, np.int32)))
         return batches
+
+    def _whole_image(self, image: PromptImage, slots: np.ndarray) -> TileBatch:
+        padding = self._buckets.for_whole_image(len(slots)) - len(slots)
+        pixels = np.stack([*image.tiles, *[np.zeros_like(image.tiles[0])] * padding])
+        # The padding's slot is past the end, so its features are dropped.
+        slots = np.pad(slots, (0, padding), constant_values=self.capacity.tile_slots)
+        return TileBatch(pixels, slots, np.array(image.grid, np.int32))
 
     def _sampled_batch(self, decode_slots: np.ndarray, rows: list[Row], masks: Masks) -> LogitsBatch:
         packed = self._packed_rows(decode_slots, rows, keeps_tokens=True)

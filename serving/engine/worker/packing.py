@@ -19,6 +19,12 @@ class StepFields(NamedTuple):
     token_slots: Any
     # For each group of layers in turn.
     token_pages: Any
+    # For each token the slot of state that its row reads, and then the one that it writes. Empty without recurrence.
+    state_slots: Any
+    # M-RoPE's three offsets for each token in turn, or longrope's mark of a long sequence, or empty.
+    rope_inputs: Any
+    # Empty unless an image's tokens see each other.
+    lookaheads: Any
     # Empty for a text model.
     feature_rows: Any
     # Empty without LoRA.
@@ -33,7 +39,11 @@ class StepLayout(NamedTuple):
 
     tokens: int
     rows: int
+    # These four count the numbers that each token has.
     groups: int
+    state_slots: int
+    rope_inputs: int
+    lookaheads: int
     has_images: bool
     has_adapters: bool
 
@@ -41,7 +51,16 @@ class StepLayout(NamedTuple):
     def of(cls, step: str, tokens: int, capacity: Capacity) -> "StepLayout":
         """A prefill step has a row for each chunk, and a decode step one for each token."""
         rows = tokens if step == "decode" else min(tokens, capacity.max_sequences)
-        return cls(tokens, rows, len(capacity.windows), capacity.tile_features > 0, capacity.adapter_slots > 0)
+        return cls(
+            tokens,
+            rows,
+            groups=len(capacity.windows),
+            state_slots=2 if capacity.state_slots else 0,
+            rope_inputs=3 if capacity.has_mrope else min(capacity.short_context, 1),
+            lookaheads=min(capacity.whole_image_tokens, 1),
+            has_images=capacity.tile_features > 0,
+            has_adapters=capacity.adapter_slots > 0,
+        )
 
     @property
     def size(self) -> int:
@@ -52,6 +71,7 @@ class StepLayout(NamedTuple):
 
     @property
     def _offsets(self) -> list[int]:
-        sizes = [self.tokens * count for count in (1, 1, 1, self.groups, self.has_images, self.has_adapters)]
+        by_model = self.groups, self.state_slots, self.rope_inputs, self.lookaheads, self.has_images, self.has_adapters
+        sizes = [self.tokens * count for count in (1, 1, 1, *by_model)]
         sizes += [self.rows, self.rows, self.rows + 1]
         return [0, *itertools.accumulate(sizes)]

@@ -4,7 +4,6 @@ Compiling, and even reading the compilation cache, take time in proportion to th
 that to run a step as one graph. A CPU loses only some microseconds a call.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,14 +11,13 @@ import jax
 from jax.stages import Compiled, Lowered
 from jaxtyping import Array
 
-from meshserve.kernels_pallas.attention.interface import KVPages
-from meshserve.model.text.decoder import Decoder
-from meshserve.serving.engine.worker.forward import LayerInputs, after_layers, before_layers, input_shapes
+from meshserve.model.layers.cache_spec import LayerCache
+from meshserve.model.text.decoder import Decoder, LayerInputs, Route, run_layers
+from meshserve.serving.engine.worker.forward import after_layers, before_layers, input_shapes
 from meshserve.serving.engine.worker.lowering import lower
 from meshserve.serving.engine.worker.shapes import ModelState, StageSpec
 from meshserve.sharding.mesh import platform, sharding
 
-# Even, so that layers of two kinds in turn make segments that are alike.
 SEGMENT_LAYERS = 6
 
 
@@ -29,9 +27,11 @@ def is_segmented(model: Decoder) -> bool:
 
 class _Segment(NamedTuple):
     program: Compiled
-    # Indices into the model's weights and the cache's pools.
+    # Indices into the model's weights, the cache's pools and groups, and the stage's layers.
     weights: list[int]
     pools: list[int]
+    groups: list[int]
+    layers: slice
 
 
 class SegmentedForward:
@@ -43,7 +43,7 @@ class SegmentedForward:
         source, packed = input_shapes(spec, name, size)
         leaves, structure = jax.tree.flatten(model)
         numbered = jax.tree.unflatten(structure, range(len(leaves)))
-        self._end_weights = jax.tree.leaves([numbered.embed_tokens, numbered.norm])
+        self._end_weights = jax.tree.leaves([numbered.embedders, numbered.norm])
         ends = [leaves[number] for number in self._end_weights]
         bare = state._replace(caches=[])
 
@@ -67,38 +67,56 @@ class SegmentedForward:
 
         self._segments: list[_Segment] = []
         programs: dict[object, Compiled] = {}
-        placed = zip(model.span, model.page_groups.pools(model.span), strict=True)
-        while part := list(itertools.islice(placed, SEGMENT_LAYERS)):
-            pools = sorted({pool for _, pool in part})
-            weights, layers = jax.tree.flatten([model.layers[number] for number, _ in part])
-            routes = tuple((pools.index(pool), model.page_groups.groups[number]) for number, pool in part)
-            if (kind := (layers, tuple(weights), routes)) not in programs:
-                own = [state.caches[pool] for pool in pools]
-                run = _runner(name, layers, routes)
-                programs[kind] = compile(lower(run, own, weights, inputs, gives=(own, inputs.x)))
-            numbers = jax.tree.leaves([numbered.layers[number] for number, _ in part])
-            self._segments.append(_Segment(programs[kind], numbers, pools))
+        length = _segment_length(model)
+        for part in (slice(first, first + length) for first in range(0, len(model.span), length)):
+            routes = model.routes[part]
+            # Numbered as they come, so that segments which differ only in their pools and groups are alike.
+            pools = list(dict.fromkeys(route.place.pool for route in routes))
+            groups = list(dict.fromkeys(route.place.group for route in routes))
+            own_routes = tuple(
+                Route(place._replace(pool=pools.index(place.pool), group=groups.index(place.group)), rope)
+                for place, rope in routes
+            )
+            weights, layers = jax.tree.flatten(model.own_layers[part])
+            own_pools = [state.caches[pool] for pool in pools]
+            own_inputs = _inputs_for(inputs, inputs.x, groups, part)
+            if (kind := (layers, tuple(weights), own_routes, jax.tree.structure(own_inputs))) not in programs:
+                run = _runner(name, layers, own_routes)
+                programs[kind] = compile(lower(run, own_pools, weights, own_inputs, gives=(own_pools, inputs.x)))
+            self._segments.append(
+                _Segment(programs[kind], jax.tree.leaves(numbered.own_layers[part]), pools, groups, part)
+            )
 
     def __call__(self, state: ModelState, weights: list[Array], source: Any, packed: Any) -> tuple[ModelState, Array]:
         caches = list(state.caches)
         ends = [weights[number] for number in self._end_weights]
         state, inputs = self._enter(state._replace(caches=[]), ends, source, packed)
-        for program, numbers, pools in self._segments:
-            updated, x = program([caches[pool] for pool in pools], [weights[number] for number in numbers], inputs)
-            inputs = inputs._replace(x=x)
+        x = inputs.x
+        for program, numbers, pools, groups, part in self._segments:
+            own_inputs = _inputs_for(inputs, x, groups, part)
+            updated, x = program([caches[pool] for pool in pools], [weights[number] for number in numbers], own_inputs)
             for pool, pages in zip(pools, updated, strict=True):
                 caches[pool] = pages
-        state, output = self._leave(state, ends, inputs.x)
+        state, output = self._leave(state, ends, x)
         return state._replace(caches=caches), output
 
 
-def _runner(name: str, layers: Any, routes: tuple[tuple[int, int], ...]) -> Callable[..., Any]:
-    """A function that runs one segment's layers. `routes` has each layer's pool and group."""
+def _segment_length(model: Decoder) -> int:
+    """The usual length, or the nearest at which the kinds of layer repeat, so that most segments are alike."""
+    kinds = [model.config.layers[number] for number in model.span]
+    lengths = sorted(range(SEGMENT_LAYERS - 2, SEGMENT_LAYERS + 3), key=lambda length: abs(length - SEGMENT_LAYERS))
+    return next((length for length in lengths if kinds[length : 2 * length] == kinds[:length]), SEGMENT_LAYERS)
 
-    def run(pools: list[KVPages], weights: list[Array], inputs: LayerInputs) -> tuple[list[KVPages], Array]:
-        x = inputs.x
-        for layer, (pool, group) in zip(jax.tree.unflatten(layers, weights), routes, strict=True):
-            x, pools[pool] = layer(x, inputs.rotation, pools[pool], inputs.batches[group])
+
+def _inputs_for(inputs: LayerInputs, x: Array, groups: list[int], layers: slice) -> LayerInputs:
+    return LayerInputs(x, inputs.rotations, [inputs.batches[group] for group in groups], inputs.extras[layers])
+
+
+def _runner(name: str, layers: Any, routes: tuple[Route, ...]) -> Callable[..., Any]:
+    """A function that runs one segment's layers."""
+
+    def run(pools: list[LayerCache], weights: list[Array], inputs: LayerInputs) -> tuple[list[LayerCache], Array]:
+        x, pools = run_layers(jax.tree.unflatten(layers, weights), routes, pools, inputs)
         return pools, x
 
     run.__name__ = name

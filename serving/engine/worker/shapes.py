@@ -10,7 +10,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from meshserve.helpers import cdiv
-from meshserve.kernels_pallas.attention.interface import KVPages, PagedAttention
+from meshserve.kernels_pallas.attention.interface import PagedAttention
+from meshserve.model.layers.cache_spec import LayerCache
 from meshserve.model.loader.lora import declare_loras, with_loras
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.engine.memory.needs import feature_table
@@ -22,7 +23,7 @@ from meshserve.sharding.mesh import sharding
 class ModelState(NamedTuple):
     """What the forward pass keeps on the devices from step to step."""
 
-    caches: list[KVPages]
+    caches: list[LayerCache]
     # One for each group of layers. Patched by each step, so that what the host sends does not grow with max_model_len.
     page_tables: list[Int[Array, "slots max_pages"]]
     # The last step's output, at the top of a buffer whose shape is the same for every bucket.
@@ -70,7 +71,7 @@ class StageSpec:
         is_last = self.model.is_last
         max_pages = cdiv(capacity.max_model_len, capacity.page_size)
         model_state = ModelState(
-            self.model.cache_shapes(capacity.num_pages, capacity.page_size),
+            self.model.cache_shapes(capacity.num_pages, capacity.page_size, capacity.state_slots),
             [self.array(slots, max_pages) for _ in capacity.windows],
             self.hidden(capacity.max_step_tokens) if is_last else None,
             feature_table(self.model, capacity),

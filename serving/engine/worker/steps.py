@@ -49,17 +49,17 @@ def _lower_encode(spec: StageSpec, tiles: int) -> Lowered:
     shapes, structure = jax.tree.flatten(spec.model.vision)
     tiling = spec.model.vision.config.tiling
 
-    def encode(table: Array, weights: list[Array], pixels: Array, slots: Array) -> Array:
+    def encode(table: Array, weights: list[Array], pixels: Array, slots: Array, grid: Array) -> Array:
         encoder = jax.tree.unflatten(structure, weights)
         rows = slots[:, None] * tiling.tile_features + jnp.arange(tiling.tile_features)
-        table = table.at[rows].set(encoder(pixels), unique_indices=True)
+        table = table.at[rows].set(encoder(pixels, grid), mode="drop")
         if separators := len(encoder.config.separator_axes):
             table = table.at[-separators:].set(encoder.separators())
         return table
 
     table = spec.state.model.features
-    pixels = spec.array(tiles, tiling.size, tiling.size, 3, dtype=tiling.pixel_type)
-    return lower(encode, table, shapes, pixels, spec.array(tiles), gives=table)
+    pixels = spec.array(tiles, *tiling.tile_shape, dtype=tiling.pixel_type)
+    return lower(encode, table, shapes, pixels, spec.array(tiles), spec.array(2), gives=table)
 
 
 def _lower_compute_logits(spec: StageSpec, rows: int) -> Lowered:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 import jax
 import jax.numpy as jnp
 
-from meshserve.model.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from meshserve.model.checkpoints.checkpoint import Checkpoint
 from meshserve.model.checkpoints.readers import Readers
 from meshserve.model.loader.architecture import Architecture, read_architecture
 from meshserve.model.loader.loading import read_weights
@@ -33,7 +33,11 @@ class WeightUpdates:
         """Reads the weights into host memory. Each stage's, by path, reach the devices as they are iterated."""
         with Readers(self.config.load_timeout, progress.meter) as readers:
             source = new.source
-            checkpoint = self._open(source, readers) if isinstance(source, str) else Checkpoint.of_arrays(source)
+            checkpoint = (
+                self._open(source, readers)
+                if isinstance(source, str)
+                else self.architecture.unpack(Checkpoint.of_arrays(source))
+            )
             sources = [find_sources(model, self.architecture, checkpoint, warn=False) for model in self.declared]
             if untie_if_different(self.architecture, checkpoint, readers, warn=False) is not self.architecture:
                 raise ValueError("the new lm_head differs from the embedding, and the model that is serving ties them")
@@ -64,10 +68,10 @@ class WeightUpdates:
         theirs = read_architecture(folder, self.config.quantization)
         ours = self.architecture
         settings = [field.name for field in fields(ours.config) if field.name != "tied_head"]
-        differing = [name for name in settings if getattr(theirs.config, name) != getattr(ours.config, name)]
+        differing = [name for name in settings if getattr(theirs.config, name, None) != getattr(ours.config, name)]
         differing += ["quantization"] * (theirs.quantization != ours.quantization)
         if differing:
             raise ValueError(
                 f"{folder.path / 'config.json'} describes another model, with other {', '.join(differing)}"
             )
-        return open_checkpoint(folder, "auto", readers)
+        return ours.open_checkpoint(folder, "auto", readers)

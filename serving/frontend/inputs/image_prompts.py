@@ -28,12 +28,18 @@ class ImagePrompts:
         self._marker_pattern = re.compile(re.escape(tiling.marker).replace(r"\{\}", r"(\d{1,9})"))
         # The tokenizer's id comes first: llava-v1.6-34b's config names another.
         known = tokenizer.backend.token_to_id(tiling.marker) if tokenizer else None
-        self._marker_id = tiling.token_id if known is None else known
+        self._marker_id = tiling.marker_id if known is None else known
+        own_id = self._marker_id if tiling.marker_id == tiling.token_id else tiling.token_id
         # Features replace its embedding, so any id in the vocabulary would do.
-        self._image_token_id = min(self._marker_id, info.vocab_size - 1)
+        self._image_token_id = min(own_id, info.vocab_size - 1)
 
     def require_no_marker(self, text: str) -> None:
         self._require_counts(len(self._marker_pattern.findall(text)), 0)
+
+    def spaced(self, text: str) -> str:
+        """The text with what the family puts around each placeholder, which may join the tokens beside it."""
+        marker = self.tiling.marker
+        return text.replace(marker, self.tiling.spacing + marker + self.tiling.spacing)
 
     def encode_numbered(
         self, text: str, sources: list[Any], *, add_special_tokens: bool
@@ -78,8 +84,11 @@ class ImagePrompts:
             own_ids = self._token_ids(tiled)
             positions = np.flatnonzero(own_ids == self._marker_id)
             own_ids[positions] = self._image_token_id
-            images.append(PromptImage(_digest(tiled), tiled.tiles, len(expanded) + positions, tiled.features))
-            expanded += [*own_ids.tolist(), *token_ids[marker + 1 : end]]
+            delimiters = self.tiling.delimiters or ()
+            expanded += delimiters[:1]
+            positions += len(expanded)
+            images.append(PromptImage(_digest(tiled), tiled.tiles, positions, tiled.features, tiled.grid))
+            expanded += [*own_ids.tolist(), *delimiters[1:], *token_ids[marker + 1 : end]]
         return expanded, tuple(images)
 
     def _tiled(self, source: Any) -> TiledImage:
@@ -106,7 +115,7 @@ class ImagePrompts:
 
 
 def _digest(tiled: TiledImage) -> bytes:
-    digest = hashlib.sha256(len(tiled.tiles).to_bytes(4) + tiled.features.tobytes())
+    digest = hashlib.sha256(len(tiled.tiles).to_bytes(4) + tiled.features.tobytes() + bytes(np.array(tiled.grid or ())))
     for tile in tiled.tiles:
         digest.update(tile.data)
     return digest.digest()

@@ -123,7 +123,8 @@ class RequestBuilder:
             if vision and vision.numbered:
                 token_ids, sources = vision.encode_numbered(text or "", sources, add_special_tokens=add_special_tokens)
             else:
-                token_ids = tokenizer.encode(text or "", limit, add_special_tokens=add_special_tokens)
+                whole = vision.spaced(text or "") if vision else text or ""
+                token_ids = tokenizer.encode(whole, limit, add_special_tokens=add_special_tokens)
         token_ids, images = vision.expand(token_ids, sources) if vision else (token_ids, ())
         return Prompt(text, token_ids, salt, images)
 

@@ -1,31 +1,21 @@
 """Turns text and conversations into token ids, with the model's own tokenizer and chat template."""
 
-import contextlib
 import copy
 import functools
-import os
 import re
-import tempfile
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import tokenizers
 
-from meshserve.helpers import one_line
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.text_files import read_json_object, read_text
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.frontend.inputs.conversation import parts_of, with_markers
+from meshserve.serving.frontend.inputs.tokenizer_files import VOCABULARY_FILES, load_pretrained
 from meshserve.serving.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-# Those that transformers may read for a tokenizer.
-_TEXT_FILE = re.compile(
-    r"(config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|merges\.txt|.*\.jinja"
-)
 MAX_CHARACTERS = 16 << 20
 # A byte-level vocabulary spells printable bytes as themselves, and the others as the characters from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -38,7 +28,7 @@ class Tokenizer:
     """A model's tokenizer and chat template. `pretrained` is transformers' own, and `backend` does the work."""
 
     def __init__(self, folder: ModelFolder) -> None:
-        self.pretrained = _load_pretrained(folder)
+        self.pretrained = load_pretrained(folder)
         if folder.has("chat_template.json") and not folder.has("chat_template.jinja"):
             # A vision model's processor keeps its own, which knows of images.
             self.pretrained.chat_template = folder.read_json("chat_template.json").get("chat_template")
@@ -145,50 +135,6 @@ class Tokenizer:
     @cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.backend.get_vocab()))
-
-
-def _load_pretrained(folder: ModelFolder) -> Any:
-    # transformers would otherwise announce that PyTorch is missing, which is as it should be.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
-
-    # The model's type picks the tokenizer's class. The rest of config.json is for the engine to check.
-    model_type = str(folder.config.get("model_type")) if folder.has("config.json") else ""
-    config = CONFIG_MAPPING[model_type]() if model_type in CONFIG_MAPPING else PreTrainedConfig()
-    with _in_plain_utf8(folder) as path:
-        try:
-            return AutoTokenizer.from_pretrained(path, config=config, local_files_only=True, trust_remote_code=False)
-        except Exception as error:
-            _raise_for_damaged_file(folder)
-            cause = one_line(error)
-            raise ValueError(f"the tokenizer in {folder.path} cannot be read: {cause}") from error
-
-
-def _raise_for_damaged_file(folder: ModelFolder) -> None:
-    """Finds the file that cannot be read, which transformers does not name."""
-    for name in filter(_TEXT_FILE.fullmatch, folder.metadata_files):
-        if name.endswith(".json"):
-            folder.read_json(name)
-    if (file := folder.path / "tokenizer.json").is_file():
-        try:
-            tokenizers.Tokenizer.from_str(read_text(file))
-        except Exception as error:
-            raise ValueError(f"{file} does not describe a tokenizer: {error}; fetch it again") from None
-
-
-@contextlib.contextmanager
-def _in_plain_utf8(folder: ModelFolder) -> Iterator[Path]:
-    """The folder, or a copy with no byte-order marks, which transformers refuses in JSON and keeps in a template."""
-    stored = {name: (folder.path / name).read_bytes() for name in folder.metadata_files}
-    plain = stored | {name: read_text(folder.path / name).encode() for name in filter(_TEXT_FILE.fullmatch, stored)}
-    if plain == stored:
-        yield folder.path
-        return
-    with tempfile.TemporaryDirectory() as temporary:
-        for name, data in plain.items():
-            Path(temporary, name).parent.mkdir(exist_ok=True)
-            Path(temporary, name).write_bytes(data)
-        yield Path(temporary)
 
 
 def _read_template(file: Path) -> str:

@@ -23,14 +23,16 @@ def ragged_case(**types):
     return random_case(context_lens, [1, 1, 150, 1, 65, 2, 0], heads=6, kv_heads=2, head_dim=16, tokens=256, **types)
 
 
-def textbook_attention(case, params):
+def textbook_attention(case, params, sinks=None, lookaheads=None):
     queries, (keys, values), (page_table, context_lens, query_starts) = jax.tree.map(np.asarray, case)
     group = queries.shape[1] // keys.shape[1]
     out = np.zeros(queries.shape)
     for row, length in enumerate(context_lens):
         for token in range(query_starts[row], query_starts[row + 1]):
             end = length - (query_starts[row + 1] - 1 - token)
-            seen = np.arange(max(0, end - (params.window or end)), end)
+            seen = np.arange(
+                max(0, end - (params.window or end)), end + (0 if lookaheads is None else lookaheads[token])
+            )
             page = page_table[row, seen // keys.shape[2]]
             offset = seen % keys.shape[2]
             k, v = (pool[page, :, offset].astype(np.float64).repeat(group, axis=1) for pool in (keys, values))
@@ -38,8 +40,9 @@ def textbook_attention(case, params):
             if params.soft_cap:
                 scores = params.soft_cap * np.tanh(scores / params.soft_cap)
             weights = np.exp(scores)
-            out[token] = np.einsum("hk,khd->hd", weights / weights.sum(axis=1, keepdims=True), v)
-    return out
+            totals = weights.sum(axis=1) + (0 if sinks is None else np.exp(sinks))
+            out[token] = np.einsum("hk,khd->hd", weights / totals[:, None], v)
+    return out[..., : params.latent_size]
 
 
 @pytest.mark.parametrize(("context_lens", "params"), [([700], WINDOWED), ([1, 64, 65, 1100, 17, 0, 0], PLAIN)])
@@ -56,6 +59,18 @@ def test_ragged_prefill_equals_the_textbook(attention, page_size, params):
     case = ragged_case(dtype=np.float32, page_size=page_size)
     got = jax.jit(attention.prefill, static_argnums=3)(*case, params)
     np.testing.assert_allclose(got, textbook_attention(case, params), atol=1e-5)
+
+
+@pytest.mark.parametrize("attention", BACKENDS, ids=["cpu", "gpu"])
+def test_sinks_lookaheads_and_narrow_values_equal_the_textbook(attention):
+    case = ragged_case(dtype=np.float32)
+    params = AttentionParams(0.25, window=70, has_sinks=True, bidirectional_images=True, latent_size=12)
+    sinks = np.linspace(-2, 6, 6, dtype=np.float32)
+    # An image that crosses tiles of queries and blocks of keys, in the row of 150 tokens.
+    lookaheads = np.zeros(256, np.int32)
+    lookaheads[22:142] = np.arange(120)[::-1]
+    got = jax.jit(attention.prefill, static_argnums=3)(*case, params, sinks, lookaheads)
+    np.testing.assert_allclose(got, textbook_attention(case, params, sinks, lookaheads), atol=1e-5)
 
 
 def test_a_gpu_multiplies_in_16_bits_to_within_their_rounding():

@@ -6,6 +6,7 @@ import pytest
 
 from meshserve import LLM
 from tests.tiny_models import CONFIGS
+from tests.tiny_recent import RECENT_FAMILIES
 
 INT4 = {
     "quant_method": "compressed-tensors",
@@ -55,3 +56,42 @@ def test_a_config_that_cannot_be_served_is_named(folder, changes, message):
 def test_what_is_not_supported_is_named(open_llm, name, arguments, message):
     with pytest.raises(ValueError, match=message):
         open_llm(name, **arguments)
+
+
+def refusal(folder, config, files=()):
+    """The folder has no weights, so a refusal that names the cause has come before any was looked for."""
+    for name, contents in {"config.json": config, **dict(files)}.items():
+        (folder / name).write_text(json.dumps(contents))
+    with pytest.raises(ValueError, match="is not supported") as error:
+        LLM(folder, skip_tokenizer_init=True)
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention of true"),
+        ("gemma3_text", {"attn_logit_softcapping": 50}, "attn_logit_softcapping of 50"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, 'use_bidirectional_attention of "all"'),
+        ("gemma4_text", {"per_layer_config": {"00": {"sliding_window": 4}}}, "sliding_window in per_layer_config"),
+        ("gemma4_text", {"model_type": "gemma4_unified"}, "'gemma4_unified'"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, 'scoring_func of "softmax"'),
+        ("deepseek_v3", {"index_topk": 2048}, "index_topk"),
+        ("glm4_moe", {"is_causal": False}, "is_causal of false"),
+        ("glm4_moe", {"compression_config": INT4}, "int4 by group"),
+        ("glm4_moe", {"quantization": {"bits": 4}}, "MLX"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'"),
+        ("glm4_moe", {"model_type": "llava", "mm_vision_tower": "clip"}, "LLaVA's original releases"),
+    ],
+)
+def test_a_setting_that_changes_the_mathematics_is_refused_before_any_weight(tmp_path, name, changes, named):
+    assert named in refusal(tmp_path, RECENT_FAMILIES[name] | changes)
+
+
+def test_settings_in_other_files_than_the_config_are_refused_too(tmp_path):
+    assert "do_pan_and_scan" in refusal(
+        tmp_path, RECENT_FAMILIES["gemma3"], {"preprocessor_config.json": {"do_pan_and_scan": True}}
+    )
+    assert "W4A8_AWQ" in refusal(
+        tmp_path, CONFIGS["llama3"], {"hf_quant_config.json": {"quantization": {"quant_algo": "W4A8_AWQ"}}}
+    )

@@ -139,7 +139,7 @@ def test_an_edited_config_is_noticed_and_obeyed(stored, caplog):
     config = stored / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 100}))
     with caplog.at_level(logging.WARNING):
-        assert load(stored).config.rope.max_positions == 100
+        assert load(stored).config.max_positions == 100
     assert f"{config} has been edited" in caplog.text
 
 

@@ -12,15 +12,9 @@ def read_config(name, **changes):
 def test_a_null_turns_a_soft_cap_off():
     config = read_config("gemma2", attn_logit_softcapping=None, final_logit_softcapping=None)
     assert config.logit_cap is None
-    assert {params.soft_cap for params in config.attention_params} == {None}
+    assert {layer.mixer.params.soft_cap for layer in config.layers} == {None}
 
 
 def test_qwen3_moe_renormalizes_its_routing_weights_only_if_asked():
-    assert not read_config("qwen3_moe").experts.renormalized
-    assert read_config("qwen3_moe", norm_topk_prob=True).experts.renormalized
-
-
-def test_longrope_takes_its_long_factors_just_past_the_original_context():
-    rope = read_config("phi3").rope
-    assert rope.within(64) is rope.short
-    assert rope.within(65) is rope
+    assert not read_config("qwen3_moe").layers[1].experts.renormalized
+    assert read_config("qwen3_moe", norm_topk_prob=True).layers[1].experts.renormalized

@@ -81,12 +81,13 @@ int64_t FirstVisible(const Attention& attention, int64_t position) {
 }
 
 // Scales and caps the scores, and masks those whose key lies `distance` before its query and cannot be seen.
-ALWAYS_INLINE Floats FinishScores(const Attention& attention, Floats scores, Ints distance) {
+// A query also sees the keys up to `ahead` after it.
+ALWAYS_INLINE Floats FinishScores(const Attention& attention, Floats scores, Ints distance, Ints ahead = Ints{}) {
   scores *= attention.scale;
   if (attention.soft_cap) scores = attention.soft_cap * Tanh(scores / attention.soft_cap);
   const uint32_t window = attention.window ? attention.window : INT32_MAX;
   // Twice as low as the first maximum, so that the weights vanish even if no key is visible.
-  return Words(distance) < window ? scores : Splat(2 * kMasked);
+  return Words(distance + ahead) < window + Words(ahead) ? scores : Splat(2 * kMasked);
 }
 
 // Keys [begin, end) of one token and KV head. Both are multiples of kRunKeys.
@@ -191,9 +192,10 @@ void MergeSplits(const Attention& attention, const Split& first, int64_t count, 
   for (int64_t query = 0; query < group; ++query) {
     const float* own = partials + query * PartialSize(attention);
     float* output = attention.outputs + (first.token * attention.heads + first.kv_head * group + query) * dim;
-    float largest = kMasked;
+    const float sink = attention.sinks ? attention.sinks[first.kv_head * group + query] : kMasked;
+    float largest = sink;
     for (int64_t split = 0; split < count; ++split) largest = std::max(largest, own[split * stride + dim]);
-    float total = 0;
+    float total = attention.sinks ? Exp(Splat(sink - largest))[0] : 0;
     for (int64_t split = 0; split < count; ++split) {
       const float* partial = own + split * stride;
       const float decay = Exp(Splat(partial[dim] - largest))[0];
@@ -218,12 +220,13 @@ struct QueryTile {
 struct RunningSoftmax {
   Floats largest;
   Floats total;
+  Ints ahead;
 
   // Turns one half of each key's scores into weights, and rescales the same half of the sums so far.
   void Add(const Attention& attention, Floats TileRow::*half, Ints distance, TileRow* scores, int64_t keys, TileRow* sums) {
     Floats new_largest = largest;
     for (int32_t key = 0; key < keys; ++key) {
-      scores[key].*half = FinishScores(attention, scores[key].*half, distance - key);
+      scores[key].*half = FinishScores(attention, scores[key].*half, distance - key, ahead);
       new_largest = Max(new_largest, scores[key].*half);
     }
     const Floats decay = Exp(largest - new_largest);
@@ -259,19 +262,28 @@ void AttendTile(const Attention& attention, const QueryTile& tile) {
   TileRow* scores = sums + dim;
   int64_t offsets[kColumns];
   int32_t positions[kColumns];
+  int32_t aheads[kColumns];
+  float sinks[kColumns];
+  int64_t last_visible = 0;
   for (int column = 0; column < kColumns; ++column) {
     const int64_t number = std::min(tile.begin + column, tile.end - 1);
     const int64_t token = tile.first_token + number / group;
-    offsets[column] = (token * attention.heads + tile.kv_head * group + number % group) * dim;
+    const int64_t head = tile.kv_head * group + number % group;
+    offsets[column] = (token * attention.heads + head) * dim;
     positions[column] = tile.first_position + number / group;
+    const int32_t later_tokens = attention.context_lens[tile.row] - 1 - positions[column];
+    aheads[column] = attention.lookaheads ? std::clamp(attention.lookaheads[token], 0, later_tokens) : 0;
+    sinks[column] = attention.sinks ? attention.sinks[head] : kMasked;
+    last_visible = std::max<int64_t>(last_visible, positions[column] + aheads[column]);
     for (int64_t i = 0; i < dim; ++i) memory.floats()[i * kColumns + column] = attention.queries[offsets[column] + i];
   }
 
   const Tiles key_tiles(kRunKeys);
   const Tiles dim_tiles(dim);
-  RunningSoftmax low = {Splat(kMasked), {}};
-  RunningSoftmax high = low;
-  const int64_t end = CeilDiv(positions[kColumns - 1] + 1, kRunKeys) * kRunKeys;
+  const Floats sink_weight = Splat(attention.sinks ? 1.0f : 0.0f);
+  RunningSoftmax low = {Load(sinks), sink_weight, Load<Ints>(aheads)};
+  RunningSoftmax high = {Load(sinks + kLanes), sink_weight, Load<Ints>(aheads + kLanes)};
+  const int64_t end = CeilDiv(last_visible + 1, kRunKeys) * kRunKeys;
   for (int64_t first = FirstVisible(attention, positions[0]) / kRunKeys * kRunKeys; first < end; first += kPrefillKeys) {
     const int64_t keys = std::min<int64_t>(kPrefillKeys, end - first);
     std::memset(scores, 0, keys * sizeof(TileRow));

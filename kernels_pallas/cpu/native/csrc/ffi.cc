@@ -42,7 +42,7 @@ KVPages PagesOf(Any keys, Any values) {
   return {keys.untyped_data(), values.untyped_data(), FormatOf(keys), sizes[0], sizes[1], sizes[2], sizes[3]};
 }
 
-const int32_t* UnlessEmpty(Ints<1> buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
+const auto* UnlessEmpty(auto buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
 
 ffi::Error Pack(Any weight, int64_t groups, ffi::Result<Any> packed) {
   kernels->pack(WeightsOf(weight, groups), packed->untyped_data());
@@ -94,7 +94,8 @@ ffi::Error MultiplyWithLoRA(Floats<2> x, Any weight, Floats<2> scale, Floats<3> 
 }
 
 ffi::Error Attend(Floats<3> queries, Any keys, Any values, Ints<2> page_table, Ints<1> context_lens,
-                  Ints<1> query_starts, float scale, int64_t window, float soft_cap, ffi::Result<Floats<3>> outputs) {
+                  Ints<1> query_starts, Floats<1> sinks, Ints<1> lookaheads, float scale, int64_t window,
+                  float soft_cap, ffi::Result<Floats<3>> outputs) {
   kernels->attend({
       .queries = queries.typed_data(),
       .tokens = queries.dimensions()[0],
@@ -105,6 +106,8 @@ ffi::Error Attend(Floats<3> queries, Any keys, Any values, Ints<2> page_table, I
       .max_pages = page_table.dimensions()[1],
       .context_lens = context_lens.typed_data(),
       .query_starts = UnlessEmpty(query_starts),
+      .sinks = UnlessEmpty(sinks),
+      .lookaheads = UnlessEmpty(lookaheads),
       .scale = scale,
       .window = window,
       .soft_cap = soft_cap,
@@ -197,6 +200,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(meshserve_attention, Attend,
                                   .Arg<Any>()
                                   .Arg<Ints<2>>()
                                   .Arg<Ints<1>>()
+                                  .Arg<Ints<1>>()
+                                  .Arg<Floats<1>>()
                                   .Arg<Ints<1>>()
                                   .Attr<float>("scale")
                                   .Attr<int64_t>("window")

@@ -64,7 +64,7 @@ struct KVPages {
   int64_t Offset(int64_t page, int64_t kv_head) const { return (page * kv_heads + kv_head) * page_size * head_dim; }
 };
 
-// Causal attention of a step's queries, [tokens, heads, head_dim]. The fields are those of attention/interface.py.
+// The attention of a step's queries, [tokens, heads, head_dim]. The fields are those of attention/interface.py.
 struct Attention {
   const float* queries;
   int64_t tokens;
@@ -76,6 +76,9 @@ struct Attention {
   const int32_t* context_lens;
   // Null if query r is row r's.
   const int32_t* query_starts;
+  // Both null for none.
+  const float* sinks;
+  const int32_t* lookaheads;
   float scale;
   // Zero for none.
   int64_t window;

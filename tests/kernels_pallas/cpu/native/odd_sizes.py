@@ -37,9 +37,9 @@ WEIGHTS = [((1, 1), (1, 1)), ((33, 7), (33, 1)), ((70, 615), (10, 3)), ((64, 300
 # Heads, KV heads, the head's size, the page's size and the parameters.
 HEADS = [
     (1, 1, 2, 16, AttentionParams(1.0)),
-    (13, 1, 40, 32, AttentionParams(0.2, window=5)),
+    (13, 1, 40, 32, AttentionParams(0.2, window=5, bidirectional_images=True)),
     (6, 2, 64, 16, AttentionParams(0.1, window=150, soft_cap=2)),
-    (2, 2, 96, 64, AttentionParams(0.1)),
+    (4, 2, 96, 64, AttentionParams(0.1, has_sinks=True, bidirectional_images=True)),
 ]
 
 
@@ -93,7 +93,7 @@ def check_zeros(size):
         (zeros + 1).block_until_ready()
 
 
-def attention_by_numpy(case, params):
+def attention_by_numpy(case, params, sinks=None, lookaheads=None):
     queries, keys, values = (np.asarray(array, np.float32) for array in (case.queries, *case.cache))
     page_table, context_lens, starts = map(np.asarray, case.rows)
     group = queries.shape[1] // keys.shape[1]
@@ -106,8 +106,10 @@ def attention_by_numpy(case, params):
         if params.soft_cap:
             scores = params.soft_cap * np.tanh(scores / params.soft_cap)
         distance = np.arange(length - (end - start), length)[:, None] - np.arange(length)
-        weights = np.exp(scores) * ((distance >= 0) & (distance < (params.window or length)))
-        outputs[start:end] = (weights / weights.sum(axis=2, keepdims=True) @ own_values).swapaxes(0, 1)
+        ahead = 0 if lookaheads is None else lookaheads[start:end, None]
+        weights = np.exp(scores) * ((distance >= -ahead) & (distance < (params.window or length)))
+        totals = weights.sum(axis=2, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
+        outputs[start:end] = (weights / totals @ own_values).swapaxes(0, 1)
     return outputs
 
 
@@ -119,8 +121,11 @@ def check_attention(dtype, heads, kv_heads, head_dim, page_size, params):
         ATTENTION.prefill: marked_case([300, 37, 2, 131, 0], [19, 37, 2, 1, 0], params=params, tokens=61, **layout),
     }
     for step, case in steps.items():
-        outputs = jax.jit(functools.partial(step, params=params))(*case)
-        np.testing.assert_allclose(outputs, attention_by_numpy(case, params), rtol=1e-4, atol=1e-3)
+        extras = {"sinks": np.linspace(-2, 6, heads, dtype=np.float32)} if params.has_sinks else {}
+        if params.bidirectional_images and step == ATTENTION.prefill:
+            extras["lookaheads"] = np.int32([*[0] * 21, *range(34, -1, -1), *[0] * 5])
+        outputs = jax.jit(functools.partial(step, params=params))(*case, **extras)
+        np.testing.assert_allclose(outputs, attention_by_numpy(case, params, **extras), rtol=1e-4, atol=1e-3)
     store = random_store_case(11, max(head_dim // 4 * 2, 2), **layout) if head_dim > 2 else None
     assert not store or store_error(store, jax.jit(ATTENTION.store)(*store)) == 0
 

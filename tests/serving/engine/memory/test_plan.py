@@ -2,6 +2,7 @@ import json
 import logging
 from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -12,6 +13,7 @@ from meshserve.serving.cli.plan_report import plan_report
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.engine.memory.devices import GIB
 from meshserve.serving.engine.memory.local_devices import allocator_share, describe
+from meshserve.serving.engine.memory.needs import bytes_per_device
 from meshserve.serving.engine.memory.plan import MemoryPlan
 from meshserve.serving.engine.worker.runtime import configure_jax
 from meshserve.sharding.mesh import abstract_mesh, build_mesh
@@ -95,6 +97,44 @@ def test_the_engine_refuses_before_it_looks_for_weights(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["llama3"] | {"intermediate_size": 10**11}))
     with pytest.raises(ValueError, match=r"the model does not fit: each device needs [\d.]+ GiB for weights"):
         LLM(tmp_path, skip_tokenizer_init=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "parameters", "token_kib"),
+    [
+        ("gemma-3-27b", 27_432_406_640, 10 * 8),
+        ("gemma-4-31b", 31_273_086_512, 10 * 8),
+        ("gemma-4-26b-a4b", 25_805_933_872, 6 * 4),
+        ("gemma-4-e4b", 7_632_344_064, 4 * 4),
+        ("qwen3.5-27b", 27_356_728_560, 16 * 4),
+        ("qwen3.5-35b-a3b", 35_107_181_936, 10 * 2),
+        ("qwen3-vl-8b", 8_767_123_696, 36 * 4),
+        ("qwen2.5-vl-7b", 8_292_166_656, 28 * 2),
+        ("gpt-oss-20b-bf16", 20_914_757_184, 12 * 2),
+        ("glm-4.5-air", 106_852_245_504, 46 * 4),
+        ("deepseek-v3", 671_026_404_352, 61 * 1.125),
+        pytest.param("kimi-k2", 1_026_408_209_408, 61 * 1.125, marks=pytest.mark.slow),
+    ],
+)
+def test_a_real_model_has_transformers_parameters_and_caches_only_what_it_must(model, parameters, token_kib):
+    """`token_kib` is what a token takes in the full layers, of which the 26B pads five to six."""
+    declared = read_architecture(config_of(model).open_folder()).declare(
+        Placement(abstract_mesh(1), jnp.dtype("bfloat16"))
+    )
+    leaves = jax.tree.leaves_with_path(declared)
+    counted = sum(leaf.size for path, leaf in leaves if "weight_scale" not in jax.tree_util.keystr(path))
+    # transformers leaves a few small buffers out.
+    assert 0 <= counted - parameters < 30_000
+    assert bytes_per_device(declared.cache_shapes(1, 1)) * declared.cache_layout.windows.count(None) == token_kib * 1024
+
+
+def test_the_plan_gives_recurrent_states_half_the_cache_and_fits_the_batch_to_them():
+    plan = plan_report(config_of("qwen3.5-27b"), "h100-80gb")
+    states, rest = divmod(plan.recurrent_state_bytes, 48 * (48 * 128 * 128 * 4 + 3 * 10240 * 2))
+    assert (rest, plan.concurrency_at_typical_length) == (0, states * 3 // 4)
+    assert 0.95 < plan.recurrent_state_bytes / plan.kv_cache_bytes <= 1.01
+    shares = plan.weight_bytes + plan.kv_cache_bytes + plan.recurrent_state_bytes + plan.working_bytes
+    assert 0.99 * plan.usable_bytes < shares + plan.reserved_bytes <= plan.usable_bytes
 
 
 def test_the_plan_for_405b_in_fp8_on_eight_h100s():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from meshserve import SamplingParams
 from meshserve.serving.engine.scheduler.capacity import Capacity
-from meshserve.serving.engine.scheduler.output import Chunk
+from meshserve.serving.engine.scheduler.output import Chunk, StateAccess
 from meshserve.serving.engine.scheduler.scheduler import Scheduler
 from meshserve.serving.protocol.engine_messages import PromptImage, TokenRequest
 
@@ -68,6 +68,9 @@ class Simulation:
         fast_path = capacity.stages == 1 and not guessing
         self.scheduler = Scheduler(capacity, prefix_caching=prefix_caching, fast_path=fast_path)
         self.cache = {}
+        # By state slot, the tokens that it has seen; and by sequence slot, where a fast-path decode finds its state.
+        self.states = {}
+        self.state_in_slot = {}
         self.last_tokens = {}
         self.in_flight = collections.deque()
         self.features = {capacity.tile_slots * TILE_FEATURES: SEPARATOR}
@@ -79,7 +82,7 @@ class Simulation:
     def step(self):
         batch = self.scheduler.schedule(self._drafts())
         decodes = zip(batch.decodes, batch.decode_slots, strict=True)
-        batch.chunks[:0] = [Chunk(each, slot, each.computed - 1, each.computed, True) for each, slot in decodes]
+        batch.chunks[:0] = [self._as_chunk(batch, each, slot) for each, slot in decodes]
         assert batch.tokens == sum(chunk.end - chunk.start for chunk in batch.chunks) <= self.capacity.max_step_tokens
         assert len({chunk.slot for chunk in batch.chunks}) == len(batch.chunks) <= self.capacity.max_sequences
         if batch.chunks:
@@ -93,6 +96,25 @@ class Simulation:
         held = {page for sequence in self.scheduler._running.values() for run in sequence.runs for page in run.pages}
         assert len(held) == self.scheduler.load.pages_in_use
         return batch
+
+    def _as_chunk(self, batch, sequence, slot):
+        chunk = Chunk(sequence, slot, sequence.computed - 1, sequence.computed, True)
+        if not self.capacity.state_slots:
+            return chunk
+        read, write = batch.new_pages[slot][-2:] if slot in batch.new_pages else [self.state_in_slot[slot]] * 2
+        return chunk._replace(states=StateAccess(read, {chunk.end: write}))
+
+    def _update_states(self, chunks, contexts):
+        """Rows run in any order, so none may touch a slot that another writes."""
+        written = collections.Counter(slot for chunk in chunks for slot in chunk.states.writes.values())
+        assert max(written.values()) == 1
+        for chunk, context in zip(chunks, contexts, strict=True):
+            read, writes = chunk.states
+            assert read not in written or read in writes.values()
+            assert ([] if read is None else self.states[read]) == context[: chunk.start]
+            assert all(chunk.start < length <= chunk.end for length in writes)
+            self.states |= {slot: context[:length] for length, slot in writes.items()}
+            self.state_in_slot[chunk.slot] = writes[chunk.end]
 
     def _drafts(self):
         """Each goes wrong at a place of its own, or not at all."""
@@ -114,15 +136,22 @@ class Simulation:
             assert position // PAGE >= run.first
             return run[position // PAGE], position % PAGE
 
+        whole = {
+            slot: tile for image, slots in batch.images.whole for slot, tile in zip(slots, image.tiles, strict=True)
+        }
         self.tiles_encoded += len(batch.images.tiles)
-        for slot, pixel in batch.images.tiles.items():
+        for slot, pixel in (batch.images.tiles | whole).items():
             self.features |= {slot * TILE_FEATURES + place: pixel + place for place in range(TILE_FEATURES)}
         rows = {index: row for indices, rows in batch.images.features for index, row in zip(indices, rows, strict=True)}
         fed = (self.features[rows[index]] if index in rows else None for index in range(batch.tokens))
 
         contexts = []
         written = []
-        for sequence, slot, start, end, _, scored, draft in batch.chunks:
+        for sequence, slot, start, end, _, scored, draft, _ in batch.chunks:
+            for image in sequence.request.images if self.capacity.whole_image_tokens else ():
+                assert not image.positions[0] < end <= image.positions[-1]
+            if self.capacity.short_context:
+                assert sequence.is_long == (max(end, len(sequence.token_ids)) > self.capacity.short_context)
             assert all(start <= position < end for position in scored)
             self.scored.setdefault(sequence.request.id, []).extend(scored)
             context = seen_by_the_model(sequence.request, [*sequence.token_ids, *draft])[:end]
@@ -134,15 +163,17 @@ class Simulation:
             for position in range(start, end):
                 assert next(fed) == (context[position] if context[position] > IMAGE else None)
                 for group, run in enumerate(sequence.runs):
-                    self.cache[entry(run, position)] = group, context[: position + 1]
+                    self.cache[entry(run, position)] = group, sequence.is_long, context[: position + 1]
                     written.append(entry(run, position))
         assert len(set(written)) == len(written)
+        if self.capacity.state_slots:
+            self._update_states(batch.chunks, contexts)
 
         sampled = []
         for chunk, context in zip(batch.chunks, contexts, strict=True):
             for group, (run, window) in enumerate(zip(chunk.sequence.runs, self.capacity.windows, strict=True)):
                 for position in range(max(chunk.start - window + 1, 0) if window else 0, chunk.end):
-                    assert self.cache[entry(run, position)] == (group, context[: position + 1])
+                    assert self.cache[entry(run, position)] == (group, chunk.sequence.is_long, context[: position + 1])
             for end in range(chunk.end - len(chunk.draft), chunk.end + 1) if chunk.samples else ():
                 self.last_tokens[chunk.slot] = next_token(context[:end])
                 sampled.append((chunk.sequence, self.last_tokens[chunk.slot]))
@@ -179,12 +210,25 @@ def capacities(draw):
     tokens = slots + draw(st.integers(0, 12))
     tiles = draw(st.integers(1, 4))
     capacity = Capacity(
-        pages, PAGE, 0, slots, tokens, windows, TILE_FEATURES, tiles, draw(st.sampled_from([1, 1, 2, 3]))
+        pages, PAGE, 0, slots, tokens, windows, TILE_FEATURES, tiles, stages=draw(st.sampled_from([1, 1, 2, 3]))
     )
+    by_model = [
+        {},
+        {"state_slots": slots + draw(st.integers(1, 8))},
+        {"state_slots": slots + draw(st.integers(1, 8)), "whole_image_tiles": 3, "max_step_tiles": 2 + tiles},
+        {
+            "whole_image_tokens": len(FEATURES),
+            "max_step_tokens": tokens + len(FEATURES),
+            "whole_image_tiles": 3,
+            "max_step_tiles": 2 + tiles,
+        },
+        {"short_context": draw(st.integers(3, 20))},
+    ]
+    capacity = dataclasses.replace(capacity, **draw(st.sampled_from(by_model)))
     return dataclasses.replace(capacity, max_model_len=capacity.longest_sequence(100))
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=700, derandomize=True, deadline=None, database=None)
 @given(st.lists(arrivals, max_size=14), capacities(), st.booleans(), st.sampled_from([False, False, True]))
 def test_every_request_ends_as_it_would_alone_and_no_page_leaks(arriving, capacity, prefix_caching, guessing):
     simulation = Simulation(capacity, prefix_caching, guessing)
@@ -203,6 +247,9 @@ def test_every_request_ends_as_it_would_alone_and_no_page_leaks(arriving, capaci
     simulation.drain()
 
     assert simulation.scheduler.load.pages_in_use == 0
+    if states := simulation.scheduler._states:
+        states.begin_step()
+        assert states._pool.used_count == 0
     for request in requests:
         output = simulation.outputs.get(request.id, [])
         expected = run_alone(request)
