@@ -13,6 +13,8 @@ from meshserve.kernels_pallas.cpu.fp8 import CpuFp8Matmul
 from meshserve.kernels_pallas.cpu.native import library
 from meshserve.kernels_pallas.cpu.native.attention import NativeAttention
 from meshserve.kernels_pallas.cpu.native.matmul import NativeMatmul
+from meshserve.kernels_pallas.delta.interface import DeltaRule
+from meshserve.kernels_pallas.delta.reference import XlaDeltaRule
 from meshserve.kernels_pallas.fp8.interface import Fp8Matmul
 from meshserve.kernels_pallas.fp8.reference import XlaFp8Matmul, has_fp8_arithmetic
 from meshserve.kernels_pallas.grouped.interface import GroupedMatmul
@@ -26,6 +28,7 @@ from meshserve.kernels_pallas.self_check.attention import (
     store_checks,
 )
 from meshserve.kernels_pallas.self_check.backend import Backend, Checks, Operation, Unusable
+from meshserve.kernels_pallas.self_check.delta import DeltaShape, delta_checks
 from meshserve.kernels_pallas.self_check.matmul import Fp8Shape, GroupedShape, fp8_checks, grouped_checks
 from meshserve.kernels_pallas.self_check.native import (
     checked_attention_shape,
@@ -38,7 +41,7 @@ from meshserve.kernels_pallas.skinny_matmul import SkinnyMatmul
 from meshserve.kernels_pallas.tuning_table import tuning_for
 
 if TYPE_CHECKING:
-    from meshserve.kernels_pallas.mosaic import MosaicAttention
+    from meshserve.kernels_pallas.mosaic import MosaicAttention, MosaicDeltaRule
 
 
 def mosaic_attention(device: jax.Device, **fields: Any) -> "MosaicAttention":
@@ -53,6 +56,13 @@ def _attention_backend(device: jax.Device, *, fused: bool, stores: bool) -> "Mos
     if fused and not tuning_for(device.device_kind).fused_decode:
         raise Unusable("the tuning table prefers the unfused kernels")
     return mosaic_attention(device, fused=fused, stores=stores)
+
+
+def mosaic_delta_rule(device: jax.Device) -> "MosaicDeltaRule":
+    """The delta rule's kernel for a device. On a CPU it runs in the interpreter."""
+    mosaic = _mosaic()
+    card, interpret = mosaic.card_and_interpreter(device)
+    return mosaic.MosaicDeltaRule(card=card, interpret=interpret)
 
 
 def mosaic_fp8_matmul(device: jax.Device) -> Fp8Matmul:
@@ -130,6 +140,14 @@ ATTENTION = Operation[PagedAttention, AttentionShape](
     ),
     fallback=lambda device: xla_attention(device.platform),
     unsupported=lambda kernels, s: kernels.unsupported(s.head_dim, s.dtype, s.page_size, s.cache_dtype, s.params),
+)
+
+DELTA_RULE = Operation[DeltaRule, DeltaShape](
+    name="Linear attention",
+    setting="attention_backend",
+    backends=(Backend(mosaic_delta_rule, {"delta rule": delta_checks}),),
+    fallback=lambda device: XlaDeltaRule(on_gpu=device.platform != "cpu"),
+    unsupported=lambda kernel, s: kernel.unsupported(s.key_dim, s.value_dim),
 )
 
 FP8_MATMUL = Operation[Fp8Matmul, Fp8Shape](

@@ -1,6 +1,7 @@
 """Random attention problems, and how far an implementation's answer is from the right one."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ _MARKED_KEYS = 8
 _MARK_SIZES = 128, 448
 # Outputs smaller than this are compared absolutely.
 _SMALLEST_MAGNITUDE = 2**-6
+# A latent's marks are in its keys too. Queries this much smaller there keep them from deciding the weights.
+_LATENT_MARK_DAMPING = 16
 
 
 class Case(NamedTuple):
@@ -86,24 +89,47 @@ def marked_case(
     rng = np.random.default_rng(1)
     values = np.array(cache.values)
     runs = values.reshape(-1, math.gcd(_MARKED_KEYS, values.shape[2]), values.shape[3])
-    channels = rng.integers(runs.shape[2], size=len(runs))
+    latent = params.latent_size
+    channels = 2 * rng.integers(latent // 2, size=len(runs)) if latent else rng.integers(runs.shape[2], size=len(runs))
     signs = rng.choice([-1, 1], (len(runs), 1))
     runs[np.arange(len(runs)), :, channels] = signs * rng.uniform(*_MARK_SIZES, runs.shape[:2])
 
     scaled = np.asarray(queries, np.float32) * _query_size(params, queries.shape[-1])
-    return Case(jnp.asarray(scaled.astype(queries.dtype)), cache._replace(values=jnp.asarray(values)), rows)
+    marked = jnp.asarray(values)
+    if latent:
+        scaled[..., :latent:2] /= _LATENT_MARK_DAMPING
+    return Case(jnp.asarray(scaled.astype(queries.dtype)), KVPages(marked if latent else cache.keys, marked), rows)
+
+
+def random_extras(step: str, case: Case, params: AttentionParams) -> dict[str, Array]:
+    """The `sinks` and `lookaheads` that such a layer would pass to `decode` or `prefill`, by name."""
+    rng = np.random.default_rng(2)
+    tokens, heads, _ = case.queries.shape
+    extras = {}
+    if params.has_sinks:
+        # The largest weighs about as much as all the keys of the longest row, and the smallest less than one key.
+        keys = min(np.asarray(case.rows.context_lens).max(), params.window or math.inf)
+        extras["sinks"] = rng.permutation(np.linspace(math.log(keys) + 1, -1, heads)).astype(case.queries.dtype)
+    if params.bidirectional_images and step == "prefill":
+        extras["lookaheads"] = np.zeros(tokens, np.int32)
+        for start, stop in itertools.pairwise(np.asarray(case.rows.query_starts)):
+            # A row has a long image, some text, and a short image at its very end.
+            first, text, second = (start + (stop - start) * eighths // 8 for eighths in (1, 6, 7))
+            for image in np.arange(first, text), np.arange(second, stop):
+                extras["lookaheads"][image] = np.arange(len(image))[::-1]
+    return {name: jnp.asarray(array) for name, array in extras.items()}
 
 
 def _query_size(params: AttentionParams, head_dim: int) -> float:
     return _SCORE_DEVIATION / (params.scale * math.sqrt(head_dim))
 
 
-def attention_error(step: str, case: Case, params: AttentionParams, outputs: ArrayLike) -> float:
+def attention_error(step: str, case: Case, params: AttentionParams, outputs: ArrayLike, **extras: Array) -> float:
     """How far these outputs of `decode` or `prefill` are from XLA's in float32. NaN counts as infinitely far.
 
     Each difference is divided by the weighted mean of its values' magnitudes, to which rounding is proportional.
     """
-    expected, magnitudes = (np.asarray(_reference(step, case, params, absolute)) for absolute in (False, True))
+    expected, magnitudes = (np.asarray(_reference(step, case, params, absolute, extras)) for absolute in (False, True))
     return _largest(np.abs(np.asarray(outputs, np.float32) - expected) / (magnitudes + _SMALLEST_MAGNITUDE))
 
 
@@ -118,11 +144,11 @@ def _run(attention: PagedAttention, step: str, case: Case, params: AttentionPara
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
-def _reference(step: str, case: Case, params: AttentionParams, absolute: bool) -> Array:
+def _reference(step: str, case: Case, params: AttentionParams, absolute: bool, extras: dict[str, Array]) -> Array:
     """Given float32 queries, XLA's attention widens each block as it reads it."""
     keys, values = case.cache
     cache = KVPages(keys, jnp.where(absolute, jnp.abs(values), values))
-    return getattr(XlaAttention(), step)(case.queries.astype(jnp.float32), cache, case.rows, params)
+    return getattr(XlaAttention(), step)(case.queries.astype(jnp.float32), cache, case.rows, params, **extras)
 
 
 def _largest(errors: np.ndarray) -> float:

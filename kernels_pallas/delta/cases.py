@@ -23,6 +23,8 @@ class DeltaCase(NamedTuple):
         outputs = np.zeros_like(values)
         states = self.states.copy()
         for start, count, read in zip(*map(np.asarray, self.rows[:3]), strict=True):
+            if not count:
+                continue
             state = self.states[read].copy() if read < len(states) else np.zeros_like(states[0])
             for token in range(start, start + count):
                 query, key = (x[token].repeat(group, axis=0)[:, None] for x in (queries, keys))
@@ -43,13 +45,15 @@ def random_delta_case(
     """
     rng = np.random.default_rng(0)
     total = tokens or sum(counts)
-    slots = rng.permutation(3 * len(counts)).astype(np.int32).reshape(3, -1)
+    real = np.flatnonzero(counts)
+    slots = rng.permutation(3 * len(real)).astype(np.int32).reshape(3, -1)
     starts = np.cumsum([0, *counts[:-1]], dtype=np.int32)
-    reads = np.choose(np.arange(len(counts)) % 3, [slots[0], slots.size, slots[1]]).astype(np.int32)
+    reads = np.zeros(len(counts), np.int32)
+    reads[real] = np.choose(np.arange(len(real)) % 3, [slots[0], slots.size, slots[1]])
     writes = np.full(total, slots.size, np.int32)
-    for row in np.flatnonzero(counts).tolist():
-        writes[starts[row] + counts[row] // 4] = slots[2, row]
-        writes[starts[row] + counts[row] - 1] = slots[0, row]
+    for number, row in enumerate(real):
+        writes[starts[row] + counts[row] // 4] = slots[2, number]
+        writes[starts[row] + counts[row] - 1] = slots[0, number]
 
     def normal(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape, np.float32)

@@ -21,6 +21,12 @@ class GroupedCase(NamedTuple):
     scale: Float[np.ndarray, "groups row_blocks column_blocks"] | None
     group_sizes: Int[np.ndarray, " groups"]
 
+    def with_fewer_rows(self, group_sizes: Sequence[int]) -> "GroupedCase":
+        """The same shapes with smaller groups, which leave rows of zeros after them, as under expert parallelism."""
+        x = self.x.copy()
+        x[sum(group_sizes) :] = 0
+        return self._replace(x=x, group_sizes=np.array(group_sizes, np.int32))
+
 
 def random_grouped_case(
     group_sizes: Sequence[int], weight: tuple[int, int], scale: tuple[int, int] | None, dtype: DTypeLike
@@ -48,7 +54,7 @@ def largest_grouped_error(matmul: GroupedMatmul, case: GroupedCase) -> float:
 
 
 def grouped_error(case: GroupedCase, got: ArrayLike) -> float:
-    """The distance from a float32 matmul for each group, on the host."""
+    """The distance from a float32 matmul for each group, on the host. Rows after the last are not compared."""
     outputs = np.asarray(got)
     stops = np.cumsum(case.group_sizes)
 
@@ -57,7 +63,7 @@ def grouped_error(case: GroupedCase, got: ArrayLike) -> float:
         scale = None if case.scale is None else case.scale[group]
         return matmul_error(outputs[run], case.x[run], case.weight[group], scale, len(case.weight))
 
-    return max(map(error, np.flatnonzero(case.group_sizes).tolist()))
+    return max(map(error, np.flatnonzero(case.group_sizes).tolist()), default=0.0)
 
 
 @jax.jit(static_argnums=0)

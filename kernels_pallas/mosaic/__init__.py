@@ -1,7 +1,8 @@
-"""The GPU kernels, in Pallas's Mosaic GPU backend: paged attention and three matmuls. Needs JAX 0.11 or later."""
+"""The GPU kernels, in Pallas's Mosaic GPU backend: attention, the delta rule and three matmuls. Needs JAX 0.11."""
 
 from meshserve.kernels_pallas.mosaic.attention.backend import MosaicAttention
 from meshserve.kernels_pallas.mosaic.card import Card, card_and_interpreter
+from meshserve.kernels_pallas.mosaic.delta.backend import MosaicDeltaRule
 from meshserve.kernels_pallas.mosaic.fp8.backend import MosaicFp8Matmul
 from meshserve.kernels_pallas.mosaic.grouped.backend import MosaicGroupedMatmul
 from meshserve.kernels_pallas.mosaic.skinny_matmul import MosaicSkinnyMatmul
@@ -10,6 +11,7 @@ from meshserve.kernels_pallas.mosaic.tiling import Tiling, Workload
 __all__ = [
     "Card",
     "MosaicAttention",
+    "MosaicDeltaRule",
     "MosaicFp8Matmul",
     "MosaicGroupedMatmul",
     "MosaicSkinnyMatmul",

@@ -39,10 +39,17 @@ class Card:
         """Whether it has wgmma, which multiplies straight from shared memory. Only Hopper does; the others use mma."""
         return self.capability[0] == 9
 
-    def unsupported(self, dtype: DTypeLike) -> str | None:
-        """Why no kernel can multiply activations of this type here, if none can."""
+    @property
+    def too_old(self) -> str | None:
+        """Why no kernel runs on it, if none does."""
         if self.capability < (8, 0):
             return "the kernels need compute capability 8.0 or later, not {}.{}".format(*self.capability)
+        return None
+
+    def unsupported(self, dtype: DTypeLike) -> str | None:
+        """Why no kernel can multiply activations of this type here, if none can."""
+        if self.too_old:
+            return self.too_old
         if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
             return f"the kernels take bfloat16 or float16, not {jnp.dtype(dtype).name}"
         return None

@@ -15,7 +15,7 @@ from jaxtyping import Array, Int
 from meshserve.kernels_pallas.attention.interface import AttentionParams
 from meshserve.kernels_pallas.fp8.interface import FP8
 from meshserve.kernels_pallas.mosaic.card import Card
-from meshserve.kernels_pallas.mosaic.tiling import ELEMENT_BYTES, Tiling, Workload
+from meshserve.kernels_pallas.mosaic.tiling import ELEMENT_BYTES, WARPGROUP_COLUMNS, Step, Tiling, Workload
 
 # Pallas has no public types for these.
 Ref = Any
@@ -44,6 +44,37 @@ class KernelSpec:
     # Whether decode merges the rows that it splits itself, with no second kernel.
     fused: bool = False
 
+    def workload(self, step: Step) -> Workload:
+        return Workload(step, self.head_dim, self.fp8_cache, latent=self.params.latent_size is not None)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.workload("prefill").is_wide
+
+    @property
+    def pools(self) -> int:
+        return self.workload("prefill").pools
+
+    @property
+    def value_dim(self) -> int:
+        """The width of a head's values and outputs."""
+        return self.params.latent_size or self.head_dim
+
+    @property
+    def strip_columns(self) -> int:
+        """The columns of the outputs that one warpgroup computes in prefill."""
+        return min(self.value_dim, WARPGROUP_COLUMNS)
+
+    @property
+    def tile_queries(self) -> int:
+        """The queries of a prefill tile."""
+        return self.tiling.queries(self.workload("prefill"))
+
+    @property
+    def tile_blocks(self) -> int:
+        """The thread blocks of a prefill tile and KV head. A lone warpgroup takes only one strip of a wide head."""
+        return self.value_dim // self.strip_columns if self.tiling.warpgroups == 1 else 1
+
     @property
     def group(self) -> int:
         """The query heads that share a KV head."""
@@ -57,7 +88,7 @@ class KernelSpec:
     @property
     def decode_queries(self) -> int:
         """The query heads that a decode block attends with, counting padding."""
-        tiles = pl.cdiv(self.group, Workload("decode", self.head_dim).most_decode_queries)
+        tiles = pl.cdiv(self.group, self.workload("decode").most_decode_queries)
         return pl.cdiv(self.group, tiles * MMA_COLUMNS) * MMA_COLUMNS
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -15,7 +16,7 @@ from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref
 from meshserve.kernels_pallas.mosaic.tiling import ELEMENT_BYTES
 
 Scores = Float[Array, "queries keys"]
-Outputs = Float[Array, "queries head_dim"]
+Outputs = Float[Array, "queries columns"]
 
 _MMA_DEPTH = 16
 
@@ -31,6 +32,12 @@ class Wgmma:
         return plgpu.Layout.WGMMA
 
     def score(self, queries: Ref, keys: Ref, meanwhile: Callable[[], None]) -> Scores:
+        if self.spec.is_wide:
+            # With known addresses, the descriptors of its many steps are hoisted out of the caller's loop, and spill.
+            columns = pl.ds(lax.optimization_barrier(jnp.int32(0)) * self.spec.head_dim, self.spec.head_dim)
+            queries = queries.at[:, columns]
+            keys = keys.at[:, columns]
+
         def multiply(scores: Ref) -> Scores:
             plgpu.wgmma(scores, queries, keys.transpose((1, 0)))
             meanwhile()

@@ -9,6 +9,8 @@ from meshserve.kernels_pallas.tuning_table import tuning_for
 # The height of a tensor-core matmul: prefill puts its queries there, and decode its keys.
 WARPGROUP_ROWS = 64
 ELEMENT_BYTES = 2
+# A warpgroup has registers for this many columns of a prefill tile's outputs. A head with more is called wide.
+WARPGROUP_COLUMNS = 256
 
 BARRIER_BYTES = 256
 # Decode's warps compare their largest scores through this much shared memory.
@@ -23,6 +25,7 @@ class Workload(NamedTuple):
     step: Step
     head_dim: int
     fp8_cache: bool = False
+    latent: bool = False
 
     @property
     def name(self) -> str:
@@ -30,8 +33,17 @@ class Workload(NamedTuple):
         return f"{self.step}/{self.head_dim}" + "/fp8" * self.fp8_cache
 
     @property
+    def is_wide(self) -> bool:
+        return self.head_dim > WARPGROUP_COLUMNS
+
+    @property
+    def pools(self) -> int:
+        """The pools that a block is read from. Latent attention's values are in its keys."""
+        return 1 if self.latent else 2
+
+    @property
     def most_decode_queries(self) -> int:
-        """The query heads that fit in a decode block's registers."""
+        """The query heads that a decode block has room for."""
         return 32 if self.head_dim <= 128 else 16
 
 
@@ -48,22 +60,25 @@ class Tiling:
         if self.keys not in (32, 64, 128, 256) or self.warpgroups not in (1, 2) or min(self.stages, self.residents) < 1:
             raise ValueError(f"The kernels cannot use {self}.")
 
-    @property
-    def queries(self) -> int:
-        """The queries of a prefill tile."""
-        return self.warpgroups * WARPGROUP_ROWS
+    def queries(self, workload: Workload) -> int:
+        """The queries of a prefill tile. With a wide head, its warpgroups divide the columns and share the queries."""
+        return WARPGROUP_ROWS if workload.is_wide else self.warpgroups * WARPGROUP_ROWS
 
     def shared_bytes(self, workload: Workload) -> int:
-        buffer = self.keys * workload.head_dim * ELEMENT_BYTES
+        head = workload.head_dim * ELEMENT_BYTES
+        buffer = self.keys * head
+        stage = workload.pools * buffer
         if not workload.fp8_cache:
-            pipeline = 2 * self.stages * buffer
+            pipeline = self.stages * stage
         elif self.warpgroups == 1:
-            pipeline = self.stages * buffer + buffer  # A pipeline of FP8, and one buffer to widen into.
+            pipeline = self.stages * stage // 2 + buffer  # A pipeline of FP8, and one buffer to widen into.
         else:
-            pipeline = buffer + 2 * self.stages * buffer  # One stage of FP8, and a pipeline to widen into.
-        if workload.step == "decode":
-            return pipeline + self.keys * workload.most_decode_queries * ELEMENT_BYTES + REDUCTION_BYTES + BARRIER_BYTES
-        return pipeline + self.queries * workload.head_dim * ELEMENT_BYTES + BARRIER_BYTES
+            pipeline = stage // 2 + self.stages * stage  # One stage of FP8, and a pipeline to widen into.
+        if workload.step == "prefill":
+            return pipeline + self.queries(workload) * head + BARRIER_BYTES
+        # Each query has a block's weights there and, if it is wide, itself.
+        query = self.keys * ELEMENT_BYTES + (head if workload.is_wide else 0)
+        return pipeline + workload.most_decode_queries * query + REDUCTION_BYTES + BARRIER_BYTES
 
     def fits(self, card: Card, workload: Workload) -> bool:
         return self.shared_bytes(workload) <= card.shared_bytes_each(self.residents)
@@ -85,8 +100,9 @@ def _decode_candidates(workload: Workload) -> list[Tiling]:
 
 
 def _prefill_candidates(card: Card, workload: Workload) -> list[Tiling]:
-    # The widest heads leave registers for the scores of only half as many keys.
+    # Wider heads leave registers for the scores of only half as many keys.
     if card.has_wgmma:
-        return [Tiling(keys=128 if workload.head_dim <= 128 else 64, stages=2, warpgroups=2, residents=1)]
+        keys = 128 if workload.head_dim <= 128 else 64
+        return [Tiling(keys, stages, warpgroups, residents=1) for warpgroups in (2, 1) for stages in (2, 1)]
     keys = 64 if workload.head_dim <= 128 else 32
     return [Tiling(keys, stages, residents=n) for n in (2, 1) for stages in (2, 1)]

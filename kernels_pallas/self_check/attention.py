@@ -15,6 +15,7 @@ from meshserve.kernels_pallas.attention.cases import (
     StoreCase,
     attention_error,
     marked_case,
+    random_extras,
     random_store_case,
     store_case_before,
     store_error,
@@ -31,9 +32,13 @@ SATURATED_ROWS = 256
 _FILLS = 4
 # Few enough keys for each channel of a head that one page of them shows in the output.
 _KEYS_PER_CHANNEL = 32
+_MOST_KEYS = 8192
 # A window up to this long is checked with a context that outgrows it.
 _LONGEST_WINDOW = 8192
 _SMALLEST_BUCKET = 32
+
+# A layer's sinks and lookaheads, by name, if it has them.
+Extras = dict[str, jax.Array]
 
 
 class AttentionShape(NamedTuple):
@@ -103,6 +108,8 @@ def prefill_checks(attention: "MosaicAttention", shape: AttentionShape) -> Itera
 
 
 def store_checks(attention: "MosaicAttention", shape: AttentionShape) -> Iterator[Check]:
+    if shape.params.latent_size:  # Such a layer writes its cache in XLA.
+        return
     tokens = 4 if attention.interpreted else 2 * _SMALLEST_BUCKET
     case = random_store_case(tokens, shape.rotated, **shape.layout)
     yield Check(f"{tokens} tokens", attention.store, tuple(case), functools.partial(store_error, case))
@@ -110,55 +117,60 @@ def store_checks(attention: "MosaicAttention", shape: AttentionShape) -> Iterato
 
 def store_and_decode_checks(attention: "MosaicAttention", shape: AttentionShape) -> Iterator[Check]:
     """Checks the fused kernel against a store on the host followed by XLA's attention, and compares both pools."""
+    if shape.params.latent_size:
+        return
 
-    def layer(projected: jax.Array, *rest: Any) -> Any:
-        return functools.partial(attention.store_and_decode, params=shape.params)(projected, *rest)
+    def layer(store: StoreCase, rows: PagedRows, extras: Extras) -> Any:
+        return attention.store_and_decode(*store, rows, shape.params, **extras)
 
-    def error(store: StoreCase, rows: PagedRows, result: tuple[jax.Array, KVPages]) -> float:
+    def error(store: StoreCase, rows: PagedRows, extras: Extras, result: tuple[jax.Array, KVPages]) -> float:
         outputs, cache = result
         queries, *pools = store.expected()
         if not all(np.array_equal(np.asarray(got, np.float32), pool) for got, pool in zip(cache, pools, strict=True)):
             return math.inf
-        return attention_error("decode", Case(jnp.asarray(queries), cache, rows), shape.params, outputs)
+        return attention_error("decode", Case(jnp.asarray(queries), cache, rows), shape.params, outputs, **extras)
 
-    def errors(store: StoreCase, rows: PagedRows, results: Any) -> float:
+    def errors(store: StoreCase, rows: PagedRows, extras: Extras, results: Any) -> float:
         layers = store, store._replace(projected=-store.projected)
-        return max(error(each, rows, result) for each, result in zip(layers, results, strict=True))
+        return max(error(each, rows, extras, result) for each, result in zip(layers, results, strict=True))
 
     kernel = _in_two_layers(layer)
     for name, case in decode_cases(attention, shape).items():
         store = store_case_before(case, shape.params, shape.rotated)
-        yield Check(name, kernel, (*store, case.rows), functools.partial(errors, store, case.rows))
+        arguments = store, case.rows, random_extras("decode", case, shape.params)
+        yield Check(name, kernel, arguments, functools.partial(errors, *arguments))
 
 
 def _checks(
     attention: "MosaicAttention", step: str, cases: dict[str, Case], params: AttentionParams
 ) -> Iterator[Check]:
-    def layer(queries: jax.Array, cache: KVPages, rows: PagedRows) -> jax.Array:
-        return getattr(attention, step)(queries, cache, rows, params)
+    def layer(case: Case, extras: Extras) -> jax.Array:
+        return getattr(attention, step)(*case, params, **extras)
 
-    def errors(case: Case, results: Any) -> float:
-        layers = case, case._replace(queries=-case.queries)
-        return max(attention_error(step, each, params, result) for each, result in zip(layers, results, strict=False))
+    def errors(case: Case, extras: Extras, results: Any) -> float:
+        layers = zip((case, case._replace(queries=-case.queries)), results, strict=False)
+        return max(attention_error(step, each, params, result, **extras) for each, result in layers)
 
     # A second layer would double the interpreter's minutes, and it has nothing to reset.
-    kernel = (lambda *case: [layer(*case)]) if attention.interpreted else _in_two_layers(layer)
+    kernel = (lambda *arguments: [layer(*arguments)]) if attention.interpreted else _in_two_layers(layer)
     for name, case in cases.items():
-        yield Check(name, kernel, tuple(case), functools.partial(errors, case))
+        arguments = case, random_extras(step, case, params)
+        yield Check(name, kernel, arguments, functools.partial(errors, *arguments))
 
 
 def _in_two_layers(layer: Callable[..., Any]) -> Callable[..., list[Any]]:
     """Runs a layer twice, so that the second call meets the first's counters and partial results, as in a model.
 
-    Its first argument is negated, so that those are wrong for it.
+    The first array of its case is negated, so that those are wrong for it.
     """
     traced_once = jax.jit(layer)
 
-    def both(first: jax.Array, *rest: Any) -> list[Any]:
-        result = traced_once(first, *rest)
+    def both(case: Case | StoreCase, *rest: Any) -> list[Any]:
+        result = traced_once(case, *rest)
+        first, *others = case
         # A real dependence, since the two share counters and so must not overlap. XLA drops a barrier too early.
         negated = jnp.where(jnp.isnan(jax.tree.leaves(result)[0].ravel()[0]), first, -first)
-        return [result, traced_once(negated, *rest)]
+        return [result, traced_once(case._make([negated, *others]), *rest)]
 
     return both
 
@@ -167,7 +179,8 @@ def _saturating_lengths(attention: "MosaicAttention", shape: AttentionShape) -> 
     """Uneven contexts that give every decode worker the same number of key blocks. The last row is padding."""
     from meshserve.kernels_pallas.mosaic import Workload  # Older versions of JAX cannot import it.
 
-    tiling = attention.tiling(Workload("decode", shape.head_dim, jnp.dtype(shape.cache_dtype) == FP8))
+    is_fp8 = jnp.dtype(shape.cache_dtype) == FP8
+    tiling = attention.tiling(Workload("decode", shape.head_dim, is_fp8, latent=shape.params.latent_size is not None))
     workers = max(attention.card.multiprocessors * tiling.residents // shape.kv_heads, 1)
     chosen = [_long_context(attention, shape), 1, tiling.keys, tiling.keys + 1]
     chosen_blocks = sum(math.ceil(length / tiling.keys) for length in chosen)
@@ -183,6 +196,6 @@ def _saturating_lengths(attention: "MosaicAttention", shape: AttentionShape) -> 
 
 def _long_context(attention: "MosaicAttention", shape: AttentionShape) -> int:
     """A long context's length, which ends partway through a page. It is shorter on the tests' small cards."""
-    length = min(_KEYS_PER_CHANNEL * shape.head_dim, 256 * attention.card.multiprocessors)
+    length = min(_KEYS_PER_CHANNEL * shape.head_dim, _MOST_KEYS, 256 * attention.card.multiprocessors)
     window = shape.params.window or 0
     return max(length, window + 200 if window <= _LONGEST_WINDOW else 0) - 5

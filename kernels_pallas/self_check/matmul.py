@@ -68,6 +68,10 @@ def grouped_checks(matmul: GroupedMatmul, shape: GroupedShape) -> Iterator[Check
         case = random_grouped_case(_uneven_sizes(rows, groups), (kept, inputs), scale, shape.dtype)
         name = f"{rows} rows by {groups} weights of {kept} x {inputs}"
         yield Check(name, matmul, tuple(case), functools.partial(grouped_error, case))
+    # Under expert parallelism, the other devices' experts may have most of the rows, or all.
+    for sizes in case.group_sizes // 3, np.zeros_like(case.group_sizes):
+        fewer = case.with_fewer_rows(sizes.tolist())
+        yield Check(f"{sizes.sum()} of {name}", matmul, tuple(fewer), functools.partial(grouped_error, fewer))
 
 
 def outputs_that_fit(outputs: int, weights_each: int) -> int:

@@ -1,6 +1,7 @@
 """The Mosaic GPU attention backend: which layers it takes, and which kernels each step launches."""
 
 from dataclasses import dataclass
+from typing import get_args
 
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -24,7 +25,9 @@ from meshserve.kernels_pallas.mosaic.card import Card
 from meshserve.kernels_pallas.mosaic.spec import KernelSpec
 from meshserve.kernels_pallas.mosaic.tiling import Step, Tiling, Workload, choose_tiling
 
-HEAD_DIMS = 64, 96, 128, 256
+HEAD_DIMS = 64, 96, 128, 256, 512
+# The size of the latent, and that of a key, which adds the rotary channels.
+LATENT_DIMS = 512, 576
 PAGE_SIZES = 16, 32, 64
 
 
@@ -87,13 +90,14 @@ class MosaicAttention:
         cache_dtype = jnp.dtype(dtype if cache_dtype is None else cache_dtype)
         if cache_dtype not in (jnp.dtype(dtype), FP8):
             return f"the kernels take a cache of the queries' type or {FP8.name}, not {cache_dtype.name}"
-        if params and (params.has_sinks or params.bidirectional_images or params.latent_size):
-            return "the kernels have no sinks, bidirectional images or latent attention"
-        if head_dim not in HEAD_DIMS:
+        latent = params.latent_size if params else None
+        if latent and (latent, head_dim) != LATENT_DIMS:
+            return "the kernels take a latent of {} in keys of {}, not {} in {}".format(*LATENT_DIMS, latent, head_dim)
+        if not latent and head_dim not in HEAD_DIMS:
             return f"the kernels take head sizes {HEAD_DIMS}, not {head_dim}"
         if page_size not in PAGE_SIZES:
             return f"the kernels take page sizes {PAGE_SIZES}, not {page_size}"
-        workloads = Workload("decode", head_dim, cache_dtype == FP8), Workload("prefill", head_dim, cache_dtype == FP8)
+        workloads = [Workload(step, head_dim, cache_dtype == FP8, bool(latent)) for step in get_args(Step)]
         needed = max(self.tiling(workload).shared_bytes(workload) for workload in workloads)
         if needed > self.card.shared_bytes:
             return f"the kernels need {needed} bytes of shared memory, and the card has {self.card.shared_bytes}"
@@ -111,8 +115,8 @@ class MosaicAttention:
         rows: PagedRows,
         params: AttentionParams,
         sinks: Sinks = None,
-    ) -> Float[Array, "rows heads head_dim"]:
-        return decode(self._spec("decode", queries, cache, params), queries, cache, rows)
+    ) -> Float[Array, "rows heads value_dim"]:
+        return decode(self._spec("decode", queries, cache, params), queries, cache, rows, sinks)
 
     def prefill(
         self,
@@ -122,9 +126,12 @@ class MosaicAttention:
         params: AttentionParams,
         sinks: Sinks = None,
         lookaheads: Lookaheads = None,
-    ) -> Float[Array, "tokens heads head_dim"]:
+    ) -> Float[Array, "tokens heads value_dim"]:
+        if params.bidirectional_images and lookaheads is None:
+            # So that such a layer has one kernel, the one that the self-check has run.
+            lookaheads = jnp.zeros(len(queries), jnp.int32)
         spec = self._spec("prefill", queries, cache, params)
-        return prefill(spec, self._spec("decode", queries, cache, params), queries, cache, rows)
+        return prefill(spec, self._spec("decode", queries, cache, params), queries, cache, rows, sinks, lookaheads)
 
     def store(
         self,
@@ -154,19 +161,19 @@ class MosaicAttention:
         sinks: Sinks = None,
     ) -> tuple[Float[Array, "rows heads head_dim"], KVPages]:
         """`store` and then `decode`, as one kernel. Each row's token is its last, and no other row may read it."""
-        if not self._fuses:
+        if not self._fuses or params.latent_size:
             raise ValueError(f"{self.name} has no fused decode kernel here.")
         spec = self._spec("decode", projected[:, : -2 * cache.keys.shape[1]], cache, params)
-        return store_and_decode(spec, NewTokens.of(projected, rotation, cache, pages, positions), cache, rows)
+        return store_and_decode(spec, NewTokens.of(projected, rotation, cache, pages, positions), cache, rows, sinks)
 
     def _spec(self, step: Step, queries: Array, cache: KVPages, params: AttentionParams) -> KernelSpec:
         heads = queries.shape[1]
         (_, kv_heads, page_size, head_dim) = cache.keys.shape
-        if reason := self.unsupported(head_dim, queries.dtype, page_size, cache.keys.dtype):
+        if reason := self.unsupported(head_dim, queries.dtype, page_size, cache.keys.dtype, params):
             raise ValueError(f"{self.name}: {reason}.")
         if heads % kv_heads:
             raise ValueError(f"{heads} query heads cannot be shared out among {kv_heads} KV heads.")
-        workload = Workload(step, head_dim, fp8_cache=cache.keys.dtype == FP8)
+        workload = Workload(step, head_dim, fp8_cache=cache.keys.dtype == FP8, latent=params.latent_size is not None)
         shape = heads, kv_heads, head_dim, page_size
         return KernelSpec(
             self.card,

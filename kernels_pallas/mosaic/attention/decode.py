@@ -16,13 +16,21 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from meshserve.kernels_pallas.attention.interface import KVPages, PagedRows
+from meshserve.kernels_pallas.attention.interface import KVPages, PagedRows, Sinks
+from meshserve.kernels_pallas.mosaic.attention.flash import gather_sinks
 from meshserve.kernels_pallas.mosaic.attention.merge import MERGED_QUERIES, Partials, merge, merge_layout
 from meshserve.kernels_pallas.mosaic.attention.pipelines import Block, PageCopy, PipelineReader, Side
 from meshserve.kernels_pallas.mosaic.attention.split_kv import BlockStream, Slots, Splits, schedule_splits
 from meshserve.kernels_pallas.mosaic.attention.store import NewTokens, store_heads
 from meshserve.kernels_pallas.mosaic.attention.sync import arrives_last, commit_global_stores
-from meshserve.kernels_pallas.mosaic.attention.transposed import TransposedSoftmax, load_queries, score, value_slices
+from meshserve.kernels_pallas.mosaic.attention.transposed import (
+    Queries,
+    TransposedSoftmax,
+    load_queries,
+    load_sinks,
+    score,
+    value_slices,
+)
 from meshserve.kernels_pallas.mosaic.rows import (
     SKIP,
     WARPS,
@@ -31,7 +39,7 @@ from meshserve.kernels_pallas.mosaic.rows import (
     scatter_rows,
     store_per_column,
 )
-from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref, Scalar
+from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Ref, Scalar, swizzled
 from meshserve.kernels_pallas.mosaic.tiling import REDUCTION_BYTES
 
 # The loads that a thread has registers for while it rotates. Each reads one or more neighbouring features.
@@ -73,8 +81,8 @@ class _Results(NamedTuple):
     def shapes(cls, spec: KernelSpec, schedule: Schedule, tokens: int, *, rotates: bool = False) -> "_Results":
         slots = spec.decode_workers + schedule.row_count
         return cls(
-            jax.ShapeDtypeStruct((tokens * spec.heads, spec.head_dim), spec.dtype),
-            Partials.shapes(slots * spec.padded_heads, spec.head_dim),
+            jax.ShapeDtypeStruct((tokens * spec.heads, spec.value_dim), spec.dtype),
+            Partials.shapes(slots * spec.padded_heads, spec.value_dim),
             jax.ShapeDtypeStruct((slots * spec.heads, spec.head_dim), spec.dtype) if rotates else None,
         )
 
@@ -84,34 +92,39 @@ def decode(
     queries: Float[Array, "tokens heads head_dim"],
     cache: KVPages,
     rows: PagedRows,
+    sinks: Sinks,
     tokens: Int[Array, " rows"] | None = None,
-) -> Float[Array, "tokens heads head_dim"]:
+) -> Float[Array, "tokens heads value_dim"]:
     """Attention for one query token a row.
 
     In a mixed step, `tokens` has each row's query, and only the outputs of rows with a context are written.
     """
     schedule = Schedule.of(spec, rows, tokens)
 
-    def paged_decode(queries: Ref, cache: KVPages, schedule: Schedule, results: _Results, *scratch: Any) -> None:
-        worker = _Worker(spec, cache, schedule, results, *scratch)
+    def paged_decode(
+        queries: Ref, cache: KVPages, schedule: Schedule, sinks: Ref | None, results: _Results, *scratch: Any
+    ) -> None:
+        worker = _Worker(spec, cache, schedule, sinks, results, *scratch)
         worker.fill_pipeline(worker.first_block, worker.stop_block)
         worker.attend(queries, schedule.token)
 
     shapes = _Results.shapes(spec, schedule, len(queries))
-    [results] = _kernel(spec, paged_decode, shapes)(queries.reshape(-1, spec.head_dim), cache, schedule)
-    outputs = results.outputs if spec.fused else _merge_in_second_kernel(spec, schedule, results)
-    return outputs.reshape(queries.shape)
+    [results] = _kernel(spec, paged_decode, shapes)(queries.reshape(-1, spec.head_dim), cache, schedule, sinks)
+    outputs = results.outputs if spec.fused else _merge_in_second_kernel(spec, schedule, sinks, results)
+    return outputs.reshape(len(queries), spec.heads, spec.value_dim)
 
 
 def store_and_decode(
-    spec: KernelSpec, new: NewTokens, cache: KVPages, rows: PagedRows
+    spec: KernelSpec, new: NewTokens, cache: KVPages, rows: PagedRows, sinks: Sinks
 ) -> tuple[Float[Array, "rows heads head_dim"], KVPages]:
     """Rope, the cache write, decode and the merge as one kernel. No row may read another row's new token."""
     schedule = Schedule.of(spec, rows)
     pools: Any = KVPages._make(map(jax.new_ref, cache))
 
-    def store_and_decode(new: NewTokens, schedule: Schedule, results: _Results, *scratch: Any) -> None:
-        worker = _Worker(spec, pools, schedule, results, *scratch)
+    def store_and_decode(
+        new: NewTokens, schedule: Schedule, sinks: Ref | None, results: _Results, *scratch: Any
+    ) -> None:
+        worker = _Worker(spec, pools, schedule, sinks, results, *scratch)
         # A row's last block waits for its new token. Those before the first such block can be on their way meanwhile.
         first_to_wait = schedule.stream.stop_blocks[worker.first_row] - 1
         worker.fill_pipeline(worker.first_block, first_to_wait)
@@ -120,16 +133,20 @@ def store_and_decode(
         worker.attend(results.queries, worker.slot)
 
     [results] = _kernel(spec, store_and_decode, _Results.shapes(spec, schedule, new.token_count, rotates=True))(
-        new, schedule
+        new, schedule, sinks
     )
     return results.outputs.reshape(new.token_count, spec.heads, spec.head_dim), KVPages._make(map(jax.freeze, pools))
 
 
 def _kernel(spec: KernelSpec, body: Callable[..., None], shapes: _Results) -> Callable[..., list[_Results]]:
+    shape = spec.tiling.keys, spec.decode_queries
+    # Rows of 64 bytes would share banks.
+    weights = swizzled(shape, spec.dtype, 64) if spec.decode_queries == 32 else plgpu.SMEM(shape, spec.dtype)
+    queries = [spec.shared_heads(spec.decode_queries)] if spec.is_wide else []
     return spec.kernel(
         body,
         out_type=[shapes],
-        scratch_types=(plgpu.SMEM((spec.tiling.keys, spec.decode_queries), spec.dtype), *PipelineReader.scratch(spec)),
+        scratch_types=((weights, *queries), *PipelineReader.scratch(spec)),
         grid=(spec.decode_workers, spec.kv_heads, spec.decode_tiles),
         grid_names=("worker", "kv_head", "tile"),
         reduction_bytes=REDUCTION_BYTES,
@@ -140,13 +157,22 @@ class _Worker:
     """One thread block: a split of the key blocks, for one KV head and one tile of its query heads."""
 
     def __init__(
-        self, spec: KernelSpec, cache: KVPages, schedule: Schedule, results: _Results, weights: Ref, *scratch: Any
+        self,
+        spec: KernelSpec,
+        cache: KVPages,
+        schedule: Schedule,
+        sinks: Ref | None,
+        results: _Results,
+        buffers: tuple[Ref, ...],
+        *scratch: Any,
     ) -> None:
         self.spec = spec
         self.cache = cache
         self.schedule = schedule
+        self.sinks = sinks
         self.results = results
-        self.weights = weights
+        self.weights = buffers[0]
+        self.query_buffer = buffers[1] if spec.is_wide else None
         self.reader = PipelineReader.over(spec, cache, *scratch)
 
         self.number = lax.axis_index("worker")
@@ -211,13 +237,17 @@ class _Worker:
         """Attends with each of the worker's rows. `query_token` gives a row's token in `queries`."""
         if self.schedule.tokens is None:
             self._zero_padding_rows()  # While the first blocks are on their way.
+        sinks = None if self.sinks is None else load_sinks(self.spec, self.sinks, self.first_head, self.stop_head)
 
         def attend_row(row: Scalar, fetched_row: Scalar) -> Scalar:
             start = query_token(row) * self.spec.heads
-            row_queries = load_queries(self.spec, queries, start + self.first_head, start + self.stop_head)
+            row_queries = load_queries(
+                self.spec, queries, start + self.first_head, start + self.stop_head, self.query_buffer
+            )
             slots = self.schedule.slots.counts[row]
             softmax, fetched_row = self._attend_to_blocks(row, row_queries, fetched_row)
-            outputs, lse = softmax.finish()
+            # A shared row gets its sinks when it is merged.
+            outputs, lse = softmax.finish(None if sinks is None else sinks + jnp.where(slots == 1, 0.0, -jnp.inf))
             pl.when(slots == 1)(partial(self._store_whole, row, outputs))
             pl.when(slots > 1)(partial(self._store_partial, row, outputs, lse))
             return fetched_row
@@ -226,7 +256,7 @@ class _Worker:
         if self.spec.fused:
             self._merge_shared_rows()
 
-    def _attend_to_blocks(self, row: Scalar, queries: Array, fetched_row: Scalar) -> tuple[TransposedSoftmax, Scalar]:
+    def _attend_to_blocks(self, row: Scalar, queries: Queries, fetched_row: Scalar) -> tuple[TransposedSoftmax, Scalar]:
         """Attends to the worker's blocks of one row. `fetched_row` is the row of the newest block in the pipeline."""
         spec = self.spec
         stream = self.schedule.stream
@@ -261,7 +291,7 @@ class _Worker:
         self._store(self.results.partials.outputs, first, outputs)
 
     def _store(self, target: Ref, first: Scalar, outputs: list[Array]) -> None:
-        for part, columns in zip(outputs, value_slices(self.spec.head_dim), strict=True):
+        for part, columns in zip(outputs, value_slices(self.spec.value_dim), strict=True):
             scatter_columns(self.spec, target, (first, columns.start), part, self.stop_head - self.first_head)
 
     def _zero_padding_rows(self) -> None:
@@ -274,7 +304,7 @@ class _Worker:
             @pl.when(self.schedule.slots.counts[row] == 0)
             def _() -> None:
                 heads = self.first_head + row_numbers(count, layout)
-                zeros = plgpu.layout_cast(jnp.zeros((count, spec.head_dim), spec.dtype), layout)
+                zeros = plgpu.layout_cast(jnp.zeros((count, spec.value_dim), spec.dtype), layout)
                 targets = jnp.where(heads < self.stop_head, row * spec.heads + heads, SKIP)
                 scatter_rows(spec, self.results.outputs, targets, zeros, layout)
 
@@ -290,7 +320,7 @@ class _Worker:
             def _() -> None:
                 @pl.loop(self.first_head, stop_head, step=MERGED_QUERIES)
                 def _(first_head: Scalar) -> None:
-                    _merge_heads(spec, schedule, self.results, row, first_head, stop_head)
+                    _merge_heads(spec, schedule, self.sinks, self.results, row, first_head, stop_head)
 
         # Only a worker's first and last rows can be shared.
         @pl.loop(0, jnp.minimum(self.stop_row - self.first_row, 2))
@@ -301,7 +331,13 @@ class _Worker:
 
 
 def _merge_heads(
-    spec: KernelSpec, schedule: Schedule, results: _Results, row: Scalar, first_head: Scalar, stop_head: Scalar | int
+    spec: KernelSpec,
+    schedule: Schedule,
+    sinks: Ref | None,
+    results: _Results,
+    row: Scalar,
+    first_head: Scalar,
+    stop_head: Scalar | int,
 ) -> None:
     heads = first_head + row_numbers(MERGED_QUERIES, merge_layout(spec))
     real_heads = jnp.minimum(heads, stop_head - 1)
@@ -314,18 +350,20 @@ def _merge_heads(
         targets=jnp.where(heads < stop_head, schedule.token(row) * spec.heads + heads, SKIP),
         slots=schedule.slots.counts[row],
         slot_size=spec.padded_heads,
+        sinks=gather_sinks(spec, sinks, real_heads, merge_layout(spec)),
     )
 
 
-def _merge_in_second_kernel(spec: KernelSpec, schedule: Schedule, results: _Results) -> Array:
+def _merge_in_second_kernel(spec: KernelSpec, schedule: Schedule, sinks: Sinks, results: _Results) -> Array:
     outputs = jax.new_ref(results.outputs)
 
-    def merge_decode(schedule: Schedule, partials: Partials) -> None:
+    def merge_decode(schedule: Schedule, sinks: Ref | None, partials: Partials) -> None:
         row = lax.axis_index("row")
         first_head = lax.axis_index("heads") * MERGED_QUERIES
-        merge_row = partial(_merge_heads, spec, schedule, _Results(outputs, partials), row, first_head, spec.heads)
+        results = _Results(outputs, partials)
+        merge_row = partial(_merge_heads, spec, schedule, sinks, results, row, first_head, spec.heads)
         pl.when(schedule.slots.counts[row] > 1)(merge_row)
 
     grid = schedule.row_count, pl.cdiv(spec.heads, MERGED_QUERIES)
-    spec.kernel(merge_decode, out_type=[], grid=grid, grid_names=("row", "heads"))(schedule, results.partials)
+    spec.kernel(merge_decode, out_type=[], grid=grid, grid_names=("row", "heads"))(schedule, sinks, results.partials)
     return jax.freeze(outputs)

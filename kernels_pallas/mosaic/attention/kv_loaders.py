@@ -95,7 +95,7 @@ class WarpSpecializedLoader:
 
     @classmethod
     def scratch(cls, spec: KernelSpec) -> tuple[Any, ...]:
-        slots = spec.tiling.stages * len(Side)
+        slots = spec.tiling.stages * spec.pools
         emptied = plgpu.Barrier(num_arrivals=spec.tiling.warpgroups, num_barriers=slots)
         if not spec.fp8_cache:
             return emptied, TmaPipeline.scratch(spec, spec.tiling.stages)
@@ -119,10 +119,12 @@ class WarpSpecializedLoader:
 
     @contextmanager
     def reading(self, key_range: KeyRange, block: Scalar, side: Side) -> Iterator[Ref]:
-        slot = Block(block, key_range.blocks(self.spec)).slot(self.spec.tiling.stages, side)
-        plgpu.barrier_wait(self.filled.at[slot])
+        slot = Block(block, key_range.blocks(self.spec)).slot(self.spec, self.spec.tiling.stages, side)
+        if side.opens_buffer(self.spec):
+            plgpu.barrier_wait(self.filled.at[slot])
         yield self.buffers.at[slot]
-        plgpu.barrier_arrive(self.emptied.at[slot])
+        if side.closes_buffer(self.spec):
+            plgpu.barrier_arrive(self.emptied.at[slot])
 
     def fill(self, key_range: KeyRange) -> None:
         if self.spec.fp8_cache:
@@ -130,7 +132,7 @@ class WarpSpecializedLoader:
 
         @pl.loop(0, key_range.blocks(self.spec))
         def _(number: Scalar) -> None:
-            for side in Side:
+            for side in Side.fetched(self.spec):
                 load = self._widen if self.spec.fp8_cache else self._fetch
                 load(key_range, Block(number, key_range.blocks(self.spec)), side)
 
@@ -143,11 +145,11 @@ class WarpSpecializedLoader:
     def _fetch(self, key_range: KeyRange, block: Block, side: Side) -> None:
         # Looking the pages up first hides that latency behind the wait.
         copies = key_range.copies(self.spec, block.number)
-        plgpu.barrier_wait(self.emptied.at[block.slot(self.spec.tiling.stages, side)])
+        plgpu.barrier_wait(self.emptied.at[block.slot(self.spec, self.spec.tiling.stages, side)])
         self.pipeline.fetch(copies, block, side)
 
     def _widen(self, key_range: KeyRange, block: Block, side: Side) -> None:
-        slot = block.slot(self.spec.tiling.stages, side)
+        slot = block.slot(self.spec, self.spec.tiling.stages, side)
         plgpu.barrier_wait(self.emptied.at[slot])
         # The producer has registers for 32 numbers a thread.
         keys_at_once = 32 if self.spec.head_dim <= 128 else 16

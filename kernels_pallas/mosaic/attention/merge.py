@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
-from meshserve.kernels_pallas.mosaic.attention.flash import Softmax
+from meshserve.kernels_pallas.mosaic.attention.flash import PerQuery, Softmax
 from meshserve.kernels_pallas.mosaic.rows import WARPS, across, gather_rows, scatter_rows, warp_per_row
 from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref, Scalar
 
@@ -19,17 +19,17 @@ SLOTS_PER_STEP = 8  # Their loads are in flight together, so a long row waits fo
 class Partials(NamedTuple):
     """The partial results of split-KV attention. A slot holds one split's, and is uninitialised until it is written."""
 
-    outputs: Float[Array, "slots*queries head_dim"]
+    outputs: Float[Array, "slots*queries value_dim"]
     # The log-sum-exp of each query's scores, in base 2.
     lse: Float[Array, " slots*queries"]
 
     @classmethod
-    def shapes(cls, size: int, head_dim: int) -> "Partials":
-        return cls._make(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((size, head_dim), (size,)))
+    def shapes(cls, size: int, value_dim: int) -> "Partials":
+        return cls._make(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((size, value_dim), (size,)))
 
 
 def merge_layout(spec: KernelSpec) -> Layout:
-    return warp_per_row(spec.head_dim // 32)
+    return warp_per_row(spec.value_dim // 32)
 
 
 def merge(
@@ -41,8 +41,12 @@ def merge(
     targets: Int[Array, " queries"],
     slots: Scalar,
     slot_size: int,
+    sinks: PerQuery | None,
 ) -> None:
-    """Merges `MERGED_QUERIES` queries over consecutive slots. `sources` has their rows in the first of those."""
+    """Merges `MERGED_QUERIES` queries over consecutive slots. `sources` has their rows in the first of those.
+
+    Partial results leave the sinks out, so that they count once, here.
+    """
     layout = merge_layout(spec)
 
     def load(slot: Scalar) -> tuple[Array, Array]:
@@ -55,11 +59,11 @@ def merge(
             max_score = jnp.maximum(softmax.max_score, lse)
             decay = jnp.exp2(softmax.max_score - max_score)
             weight = jnp.exp2(lse - max_score)
-            weighted = softmax.weighted * across(decay, spec.head_dim, layout)
-            weighted += part * across(weight, spec.head_dim, layout)
+            weighted = softmax.weighted * across(decay, spec.value_dim, layout)
+            weighted += part * across(weight, spec.value_dim, layout)
             softmax = Softmax(max_score, softmax.total * decay + weight, weighted)
         return softmax
 
-    empty = Softmax.empty(MERGED_QUERIES, spec.head_dim, layout)
+    empty = Softmax.empty(MERGED_QUERIES, spec.value_dim, layout)
     softmax = lax.fori_loop(0, pl.cdiv(slots, SLOTS_PER_STEP), merge_step, empty)
-    scatter_rows(spec, outputs, targets, softmax.outputs(layout).astype(spec.dtype), layout)
+    scatter_rows(spec, outputs, targets, softmax.outputs(layout, sinks).astype(spec.dtype), layout)

@@ -1,4 +1,4 @@
-"""The ping-pong barrier, by which two warpgroups of a thread block alternate on the tensor cores."""
+"""The barriers between the two warpgroups of a thread block: ping-pong on the tensor cores, or around shared queries."""
 
 from dataclasses import dataclass
 
@@ -32,8 +32,28 @@ class PingPongBarrier(WarpgroupBarrier):
         pl.when(self.warpgroup == 1)(self.swap)
 
     def swap(self) -> None:
-        plgpu.barrier_arrive(self.barrier)
-        plgpu.barrier_wait(self.barrier)
+        _meet(self.barrier)
 
     def leave(self) -> None:
         pl.when(self.warpgroup == 0)(self.swap)
+
+
+@dataclass(frozen=True)
+class SharedQueriesBarrier(WarpgroupBarrier):
+    """For two warpgroups that read one tile of queries, of which each loads a part and later overwrites it.
+
+    They do not ping-pong. That holds each buffer for longer, and a wide head leaves room for too few.
+    """
+
+    barrier: Ref
+
+    def join(self) -> None:
+        _meet(self.barrier)
+
+    def leave(self) -> None:
+        _meet(self.barrier)
+
+
+def _meet(barrier: Ref) -> None:
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)

@@ -1,7 +1,7 @@
 """The shared-memory pipelines that stream pages of keys and values from the cache, with cp.async or TMA.
 
 Block after block, a reader takes the keys and then the values. The two are refilled separately, so even a pipeline of
-one stage fetches one while the other is in use.
+one stage fetches one while the other is in use. In latent attention they are one buffer, which is fetched once.
 """
 
 from abc import ABC, abstractmethod
@@ -26,6 +26,19 @@ class Side(IntEnum):
 
     KEYS = 0
     VALUES = 1
+
+    @classmethod
+    def fetched(cls, spec: KernelSpec) -> list["Side"]:
+        """Those that have a buffer of their own."""
+        return list(cls)[: spec.pools]
+
+    def opens_buffer(self, spec: KernelSpec) -> bool:
+        """Whether this side is the first to read its buffer."""
+        return spec.pools > 1 or self is Side.KEYS
+
+    def closes_buffer(self, spec: KernelSpec) -> bool:
+        """Whether this side is the last to read its buffer."""
+        return spec.pools > 1 or self is Side.VALUES
 
 
 class PageCopy(NamedTuple):
@@ -52,8 +65,8 @@ class Block(NamedTuple):
     def later(self, count: int) -> "Block":
         return Block(self.number + count, self.stop)
 
-    def slot(self, stages: int, side: Side) -> Scalar:
-        return lax.rem(self.number, stages) * len(Side) + side.value
+    def slot(self, spec: KernelSpec, stages: int, side: Side) -> Scalar:
+        return lax.rem(self.number, stages) * spec.pools + side.value % spec.pools
 
 
 @dataclass(frozen=True)
@@ -70,25 +83,28 @@ class Pipeline(ABC):
     @classmethod
     def scratch(cls, spec: KernelSpec, stages: int) -> tuple[Any, ...]:
         """What to allocate for the fields from `buffers` on."""
-        return (spec.shared_pages(stages * len(Side), spec.tiling.keys),)
+        return (spec.shared_pages(stages * spec.pools, spec.tiling.keys),)
 
     @property
     def stages(self) -> int:
-        return self.buffers.shape[0] // len(Side)
+        return self.buffers.shape[0] // self.spec.pools
 
     def fetch_both(self, copies: list[PageCopy], block: Block) -> None:
-        for side in Side:
+        for side in Side.fetched(self.spec):
             self.fetch(copies, block, side)
 
     def fetch(self, copies: list[PageCopy], block: Block, side: Side) -> None:
         # Pallas syncs the warpgroup before a copy, so no warp is still reading the buffer.
-        slot = block.slot(self.stages, side)
+        slot = block.slot(self.spec, self.stages, side)
         size = self.spec.copy_keys
-        pool: Ref = self.cache[side]
+        pool: Ref = self.cache[side % self.spec.pools]
         for i, copy in enumerate(copies):
             page = pool.at[copy.page, copy.kv_head]
             source = page if size == self.spec.page_size else page.at[pl.ds(copy.first_key, size)]
             self._copy(source, self.buffers.at[slot].at[pl.ds(i * size, size)], slot)
+
+    def buffer(self, block: Block, side: Side) -> Ref:
+        return self.buffers.at[block.slot(self.spec, self.stages, side)]
 
     @abstractmethod
     def wait(self, block: Block, side: Side) -> Ref:
@@ -108,10 +124,10 @@ class CpAsyncPipeline(Pipeline):
     """The pipeline before Hopper: every thread copies a part, and can only wait for all but its newest copies."""
 
     def wait(self, block: Block, side: Side) -> Ref:
-        newer_copies = (self.stages * len(Side) - 1) * self.spec.copies_per_block
+        newer_copies = (self.stages * self.spec.pools - 1) * self.spec.copies_per_block
         is_full = block.later(self.stages).exists
         lax.cond(is_full, lambda: plgpu.wait_gmem_to_smem(newer_copies), lambda: plgpu.wait_gmem_to_smem(0))
-        return self.buffers.at[block.slot(self.stages, side)]
+        return self.buffer(block, side)
 
     def _copy(self, source: Ref, target: Ref, slot: Scalar) -> None:
         plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
@@ -125,11 +141,11 @@ class TmaPipeline(Pipeline):
 
     @classmethod
     def scratch(cls, spec: KernelSpec, stages: int) -> tuple[Any, ...]:
-        filled = plgpu.Barrier(num_arrivals=spec.copies_per_block, num_barriers=stages * len(Side))
+        filled = plgpu.Barrier(num_arrivals=spec.copies_per_block, num_barriers=stages * spec.pools)
         return *super().scratch(spec, stages), filled
 
     def wait(self, block: Block, side: Side) -> Ref:
-        slot = block.slot(self.stages, side)
+        slot = block.slot(self.spec, self.stages, side)
         plgpu.barrier_wait(self.filled.at[slot])
         return self.buffers.at[slot]
 
@@ -159,16 +175,18 @@ class PipelineReader:
     @contextmanager
     def reading(self, block: Block, side: Side, successor: list[PageCopy], *, by_wgmma: bool = False) -> Iterator[Ref]:
         """Gives the block's buffer once it is full. `successor` refills it as soon as it has been read."""
-        spec = self.pipeline.spec
-        buffer = self.pipeline.wait(block, side)
+        pipeline = self.pipeline
+        spec = pipeline.spec
         if self.widened is None:
-            yield buffer
-            if not by_wgmma:
-                spec.fence()
-            self.pipeline.refill(block, side, successor)
+            yield pipeline.wait(block, side) if side.opens_buffer(spec) else pipeline.buffer(block, side)
+            if side.closes_buffer(spec):
+                if not by_wgmma:
+                    spec.fence()
+                pipeline.refill(block, side, successor)
         else:
-            widen_block(spec, buffer, self.widened, keys_at_once=32)
-            self.pipeline.refill(block, side, successor)
+            if side.opens_buffer(spec):
+                widen_block(spec, pipeline.wait(block, side), self.widened, keys_at_once=32)
+                pipeline.refill(block, side, successor)
             yield self.widened
 
 

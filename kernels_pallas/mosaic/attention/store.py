@@ -75,7 +75,7 @@ def rotate_and_store(
     spec: KernelSpec, new: NewTokens, cache: KVPages
 ) -> tuple[Float[Array, "tokens heads head_dim"], KVPages]:
     """The store as a kernel of its own. Gives the rotated queries, and the cache."""
-    block_heads = min(pl.cdiv(spec.all_heads, WARPS) * WARPS, _MOST_HEADS_PER_BLOCK)
+    block_heads = min(pl.cdiv(spec.all_heads, WARPS) * WARPS, WARPS if spec.is_wide else _MOST_HEADS_PER_BLOCK)
     pools: Any = KVPages._make(jax.new_ref(pool.reshape(-1, spec.head_dim)) for pool in cache)
 
     def rope_and_store(new: NewTokens, queries: Ref) -> None:

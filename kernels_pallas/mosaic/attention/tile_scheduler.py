@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
-from meshserve.kernels_pallas.attention.interface import PagedRows
+from meshserve.kernels_pallas.attention.interface import Lookaheads, PagedRows
 from meshserve.kernels_pallas.mosaic.spec import KernelSpec
 from meshserve.kernels_pallas.runs import locate
 
@@ -62,9 +62,11 @@ def slot_count(spec: KernelSpec) -> int:
     return _MOST_WAVES * _wave(spec)
 
 
-def schedule_tiles(spec: KernelSpec, rows: PagedRows, tokens: int) -> tuple[Tiles, SplitTiles]:
+def schedule_tiles(
+    spec: KernelSpec, rows: PagedRows, tokens: int, lookaheads: Lookaheads = None
+) -> tuple[Tiles, SplitTiles]:
     """A step's tiles, and those to merge afterwards. It leaves the rows of one token to the decode kernel."""
-    tiles = _cut_queries(spec, rows, tokens)
+    tiles = _cut_queries(spec, rows, tokens, lookaheads)
     is_real = jnp.arange(len(tiles.rows)) < tiles.total
     blocks = jnp.where(is_real, pl.cdiv(tiles.key_stops - tiles.key_starts, spec.tiling.keys), 0)
     parts = _choose_parts(spec, blocks, is_real)
@@ -92,7 +94,7 @@ def schedule_tiles(spec: KernelSpec, rows: PagedRows, tokens: int) -> tuple[Tile
     return work, SplitTiles(is_split.sum(keepdims=True), *(field[split] for field in fields))
 
 
-def _cut_queries(spec: KernelSpec, rows: PagedRows, tokens: int) -> Tiles:
+def _cut_queries(spec: KernelSpec, rows: PagedRows, tokens: int, lookaheads: Lookaheads) -> Tiles:
     """Tiles that have all the keys that they can see."""
     # The padding tokens form one more row. It has no keys, so its tiles write zeros.
     token_starts = rows.query_starts
@@ -100,14 +102,18 @@ def _cut_queries(spec: KernelSpec, rows: PagedRows, tokens: int) -> Tiles:
     context_lens = jnp.append(rows.context_lens, 0)
     token_counts = token_stops - token_starts
     is_decoded = (token_counts == 1) & (context_lens > 0)
-    tile_counts = jnp.where(is_decoded, 0, pl.cdiv(token_counts * spec.group, spec.tiling.queries))
+    tile_counts = jnp.where(is_decoded, 0, pl.cdiv(token_counts * spec.group, spec.tile_queries))
 
     most_tiles = _full_tiles(spec, tokens) + min(len(rows.context_lens), tokens // 2)
     row, number = locate(jnp.arange(most_tiles), tile_counts)
     # A row's last queries see the most keys. They go first, so that the step ends on short tiles.
-    query_starts = token_starts[row] * spec.group + (tile_counts[row] - 1 - number) * spec.tiling.queries
-    query_stops = jnp.minimum(query_starts + spec.tiling.queries, token_stops[row] * spec.group)
+    query_starts = token_starts[row] * spec.group + (tile_counts[row] - 1 - number) * spec.tile_queries
+    query_stops = jnp.minimum(query_starts + spec.tile_queries, token_stops[row] * spec.group)
     position_offsets = context_lens[row] - token_stops[row]
+    seen_stops = pl.cdiv(query_stops, spec.group)
+    if lookaheads is not None:
+        own = jnp.minimum(query_starts[:, None] + jnp.arange(spec.tile_queries), query_stops[:, None] - 1) // spec.group
+        seen_stops = jnp.minimum((own + lookaheads.at[own].get(mode="clip")).max(axis=1) + 1, token_stops[row])
     return Tiles(
         tile_counts.sum(keepdims=True),
         row,
@@ -115,7 +121,7 @@ def _cut_queries(spec: KernelSpec, rows: PagedRows, tokens: int) -> Tiles:
         query_stops,
         position_offsets,
         key_starts=spec.first_visible_page(lax.div(query_starts, spec.group) + position_offsets),
-        key_stops=jnp.maximum(pl.cdiv(query_stops, spec.group) + position_offsets, 0),
+        key_stops=jnp.maximum(seen_stops + position_offsets, 0),
         slots=jnp.full(most_tiles, WHOLE),
     )
 
@@ -132,9 +138,9 @@ def _choose_parts(spec: KernelSpec, blocks: Int[Array, " tiles"], is_real: Array
 
 
 def _full_tiles(spec: KernelSpec, tokens: int) -> int:
-    return pl.cdiv(tokens * spec.group, spec.tiling.queries)
+    return pl.cdiv(tokens * spec.group, spec.tile_queries)
 
 
 def _wave(spec: KernelSpec) -> int:
-    """The tiles that the card runs at once. Each takes a thread block for every KV head."""
-    return max(spec.resident_blocks // spec.kv_heads, 1)
+    """The tiles that the card runs at once. Each takes its thread blocks for every KV head."""
+    return max(spec.resident_blocks // (spec.kv_heads * spec.tile_blocks), 1)

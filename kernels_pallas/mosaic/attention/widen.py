@@ -1,5 +1,6 @@
 """Widening a block of an FP8 cache from one shared-memory buffer into another."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from meshserve.kernels_pallas.mosaic.spec import KernelSpec, Layout, Ref, Scalar
 
 # For prmt, the GPU's byte shuffle: these sign-extend a word's first two bytes to 16 bits each, and its last two.
 BYTE_PAIRS = 0x9180, 0xB3A2
+_COLUMNS_AT_ONCE = 64
 
 
 class BitConversion(NamedTuple):
@@ -39,13 +41,19 @@ class BitConversion(NamedTuple):
 
 
 def widen_block(spec: KernelSpec, source: Ref, target: Ref, keys_at_once: int) -> None:
-    """`target[...] = source[...]`, exactly. Afterwards the copy engine may refill one, and wgmma may read the other."""
-    layout = plgpu.Layout.SMEM_GMEM_COPY((keys_at_once, spec.head_dim), spec.dtype, spec.swizzle)
+    """`target[...] = source[...]`, exactly. Afterwards the copy engine may refill one, and wgmma may read the other.
 
-    @pl.loop(0, spec.tiling.keys // keys_at_once)
+    Even a few wide keys would not fit in registers, so those go a few columns at a time.
+    """
+    shape = (spec.tiling.keys, _COLUMNS_AT_ONCE) if spec.is_wide else (keys_at_once, spec.head_dim)
+    size = _COLUMNS_AT_ONCE if spec.is_wide else keys_at_once
+    layout = plgpu.Layout.SMEM_GMEM_COPY(shape, spec.dtype, spec.swizzle)
+
+    @pl.loop(0, math.prod(source.shape) // math.prod(shape))
     def _(step: Scalar) -> None:
-        keys = pl.ds(step * keys_at_once, keys_at_once)
-        target[keys] = _widen(spec, plgpu.load(source.at[keys], layout=layout, optimized=False), layout)
+        run = pl.ds(step * size, size)
+        piece = (slice(None), run) if spec.is_wide else run
+        target[piece] = _widen(spec, plgpu.load(source.at[piece], layout=layout, optimized=False), layout)
 
     spec.fence()
 

@@ -8,13 +8,22 @@ from flax import nnx
 
 from meshserve.kernels_pallas.attention.interface import PagedAttention
 from meshserve.kernels_pallas.cpu.native import library
-from meshserve.kernels_pallas.registry import ATTENTION, FP8_MATMUL, GROUPED_MATMUL, PACKED_MATMUL, SKINNY_MATMUL
+from meshserve.kernels_pallas.registry import (
+    ATTENTION,
+    DELTA_RULE,
+    FP8_MATMUL,
+    GROUPED_MATMUL,
+    PACKED_MATMUL,
+    SKINNY_MATMUL,
+)
 from meshserve.kernels_pallas.self_check.attention import SATURATED_ROWS, AttentionShape
+from meshserve.kernels_pallas.self_check.delta import DeltaShape
 from meshserve.kernels_pallas.self_check.matmul import Fp8Shape, GroupedShape
 from meshserve.kernels_pallas.self_check.selection import KernelSelfCheck
 from meshserve.kernels_pallas.self_check.skinny_matmul import SkinnyShape
 from meshserve.kernels_pallas.tuning_table import tuning_for
 from meshserve.model.layers.attention import SelfAttention
+from meshserve.model.layers.delta_net import GatedDeltaNet
 from meshserve.model.layers.experts import Experts
 from meshserve.model.layers.latent_attention import LatentAttention
 from meshserve.model.layers.linear import Linear
@@ -41,11 +50,12 @@ def open_self_check(device: jax.Device, process_group: ProcessGroup, *, afresh: 
 def choose_kernels(
     stages: list[Decoder], capacity: Capacity, config: EngineConfig, self_check: KernelSelfCheck
 ) -> PagedAttention:
-    """Returns the attention kernel, and sets the matmul kernels on their layers.
+    """Returns the attention kernel, and sets the other kernels on their layers.
 
     Every rank passes every stage, so that all run the same checks.
     """
     attention = self_check.select(ATTENTION, attention_shapes(stages, capacity), config.attention_backend)
+    _choose_delta_rule(stages, config, self_check)
 
     dtype = stages[0].placement.dtype
     tokens = capacity.max_step_tokens
@@ -91,6 +101,20 @@ def runs_natively(stages: list[Decoder]) -> bool:
     """Whether `choose_kernels` has chosen the native matmuls."""
     mixer = stages[0].own_layers[0].mixer
     return getattr(mixer, mixer.adaptable[-1]).packed_matmul is not None
+
+
+def _choose_delta_rule(stages: list[Decoder], config: EngineConfig, self_check: KernelSelfCheck) -> None:
+    mixers = [layer.mixer for stage in stages for layer in stage.own_layers]
+    if layers := [mixer for mixer in mixers if isinstance(mixer, GatedDeltaNet)]:
+        shapes = (
+            DeltaShape(layer.heads.width, layer.key_heads.width, layer.config.key_dim, layer.config.value_dim)
+            for layer in layers
+        )
+        # There is no native kernel to insist on.
+        requested = "auto" if config.attention_backend == "native" else config.attention_backend
+        rule = self_check.select(DELTA_RULE, shapes, requested)
+        for layer in layers:
+            layer.rule = rule
 
 
 def _wants_packed_matmul(config: EngineConfig, self_check: KernelSelfCheck) -> bool:

@@ -1,5 +1,6 @@
 """Compares attention's results with XLA's, on cases in which a stray read shows."""
 
+from dataclasses import fields
 from unittest import mock
 
 import jax.numpy as jnp
@@ -10,8 +11,11 @@ from meshserve.kernels_pallas.attention.cases import attention_error, marked_cas
 from meshserve.kernels_pallas.attention.interface import AttentionParams, KVPages
 
 
-def case_and_params(context_lens, query_lens=None, *, window=None, soft_cap=None, **shape):
-    params = AttentionParams(shape["head_dim"] ** -0.5, window=window, soft_cap=soft_cap)
+def case_and_params(context_lens, query_lens=None, **layer):
+    """`layer` has the sizes that `random_case` takes, and any of the attention params."""
+    names = {field.name for field in fields(AttentionParams)}
+    shape = {name: value for name, value in layer.items() if name not in names}
+    params = AttentionParams(shape["head_dim"] ** -0.5, **{name: layer[name] for name in names & layer.keys()})
     return marked_case(context_lens, query_lens, params=params, **shape), params
 
 
@@ -31,13 +35,14 @@ def with_poisoned_cache(case, params):
 
 def without_decode_kernel():
     """Saves compiling the kernel that prefill launches for its rows of one token, which then get wrong outputs."""
-    return mock.patch("meshserve.kernels_pallas.mosaic.attention.prefill.decode", lambda spec, queries, *_: queries)
+    name = "meshserve.kernels_pallas.mosaic.attention.prefill.decode"
+    return mock.patch(name, lambda spec, queries, *_: queries[..., : spec.value_dim])
 
 
-def assert_attends(step, case, params, outputs):
+def assert_attends(step, case, params, outputs, **extras):
     assert outputs.dtype == case.queries.dtype
     # The weights and the outputs are each rounded once. A soft cap and float32 sums add a little.
-    assert attention_error(step, case, params, outputs) < 1.5 * jnp.finfo(outputs.dtype).eps
+    assert attention_error(step, case, params, outputs, **extras) < 1.5 * jnp.finfo(outputs.dtype).eps
     is_padding = (
         np.asarray(case.rows.context_lens) == 0 if step == "decode" else slice(case.rows.query_starts[-1], None)
     )

@@ -15,7 +15,7 @@ from tests.gpu_targets import TARGETS, needs_cuda_compiler
 
 pytest.importorskip("jax", minversion="0.11")
 
-from meshserve.kernels_pallas.attention.cases import Case, random_store_case, store_case_before, store_error
+from meshserve.kernels_pallas.attention.cases import Case, random_extras, random_store_case, store_case_before, store_error
 from meshserve.kernels_pallas.fp8.interface import FP8
 from meshserve.kernels_pallas.mosaic import MosaicAttention, Tiling
 from meshserve.kernels_pallas.mosaic.attention.merge import SLOTS_PER_STEP
@@ -50,18 +50,19 @@ class Emulated:
         self.step = step
         self.case = with_poisoned_cache(case, params)
         self.params = params
+        self.extras = random_extras(step, case, params)
         self.attention = MosaicAttention(TARGETS[target].small_card(multiprocessors), **options)
         self.spec = self.attention._spec(step, case.queries, case.cache, params)
         self._program = jax.jit(partial(getattr(self.attention, step), params=params))
 
     def run(self, case):
         with emulating(self.attention.card, seed=0):
-            return jax.block_until_ready(self._program(*jax.tree.map(np.asarray, case)))
+            return jax.block_until_ready(self._program(*jax.tree.map(np.asarray, case), **self.extras))
 
     def check(self, **rows):
         """Runs its case, with any of these fields of the rows replaced."""
         case = self.case._replace(rows=self.case.rows._replace(**rows))
-        assert_attends(self.step, case, self.params, self.run(case))
+        assert_attends(self.step, case, self.params, self.run(case), **self.extras)
 
     def check_only_padding(self):
         rows = jax.tree.map(np.zeros_like, self.case.rows)
@@ -70,7 +71,8 @@ class Emulated:
 
 @pytest.fixture(scope="module")
 def a100_decode():
-    case, params = case_and_params([1700, 1, 0, 70], heads=7, kv_heads=1, head_dim=64, dtype=F16, page_size=32)
+    shape = {"heads": 7, "kv_heads": 1, "head_dim": 64, "dtype": F16, "page_size": 32}
+    case, params = case_and_params([1700, 1, 0, 70], has_sinks=True, **shape)
     return Emulated("decode", "a100", 5, case, params, decode_tiling=Tiling(), fused=False)
 
 
@@ -113,6 +115,13 @@ def test_unfused_decode_with_a_window_and_a_soft_cap():
         ),
         pytest.param(
             "h100",
+            {"heads": 6, "kv_heads": 2, "head_dim": 512, "dtype": BF16, "has_sinks": True},
+            512,
+            None,
+            id="a wide head with sinks",
+        ),
+        pytest.param(
+            "h100",
             {"heads": 18, "kv_heads": 1, "head_dim": 256, "dtype": BF16},
             256,
             Tiling(stages=1, residents=4),
@@ -128,13 +137,14 @@ def test_fused_decode_reads_the_token_that_it_stores(target, layer, rotated, til
     queries, *pools = store.expected()
     attention = MosaicAttention(TARGETS[target].small_card(3), decode_tiling=tiling)
     store_and_decode = jax.jit(partial(attention.store_and_decode, params=params))
+    extras = random_extras("decode", case, params)
 
     for seed in None, 0:
         with emulating(attention.card, seed) as launched:
-            outputs, cache = jax.block_until_ready(store_and_decode(*store, case.rows))
+            outputs, cache = jax.block_until_ready(store_and_decode(*store, case.rows, **extras))
         assert launched == ["store_and_decode"]
         np.testing.assert_array_equal(np.float32(cache), pools)
-        assert_attends("decode", Case(queries.astype(BF16), cache, case.rows), params, outputs)
+        assert_attends("decode", Case(queries.astype(BF16), cache, case.rows), params, outputs, **extras)
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +155,8 @@ def h100_prefill():
 @pytest.fixture(scope="module")
 def a100_prefill():
     shape = {"heads": 3, "kv_heads": 1, "head_dim": 96, "dtype": F16, "cache_dtype": FP8}
-    return Emulated("prefill", "a100", 2, *case_and_params(*MIXED_STEP, tokens=96, window=1100, soft_cap=3.0, **shape))
+    params = {"window": 1100, "soft_cap": 3.0, "has_sinks": True, "bidirectional_images": True}
+    return Emulated("prefill", "a100", 2, *case_and_params(*MIXED_STEP, tokens=96, **params, **shape))
 
 
 def check_mixed_step(prefill):
@@ -163,8 +174,41 @@ def test_a_mixed_step_with_wgmma(h100_prefill):
 
 
 @emulates("paged_decode", "paged_prefill", "merge_prefill")
-def test_a_mixed_step_with_mma_a_window_and_a_soft_cap(a100_prefill):
+def test_a_mixed_step_with_mma_and_every_option(a100_prefill):
     check_mixed_step(a100_prefill)
+
+
+def test_images_and_sinks_with_wgmma():
+    """An image spans several tiles and key blocks, and is longer than the window."""
+    shape = {"heads": 4, "kv_heads": 2, "head_dim": 64, "dtype": BF16}
+    params = {"window": 128, "has_sinks": True, "bidirectional_images": True}
+    case, params = case_and_params([450, 20], [300, 20], tokens=328, **params, **shape)
+    with without_decode_kernel():
+        prefill = Emulated("prefill", "h100", 1, case, params)
+        assert prefill.extras["lookaheads"].max() > max(params.window, prefill.spec.tiling.keys)
+        prefill.check()
+
+
+@emulates("paged_decode", "paged_prefill", "merge_prefill")
+def test_a_mixed_step_of_latent_attention():
+    """Its keys are its values, and the 12 heads of a token may lie in two tiles."""
+    shape = {"heads": 12, "kv_heads": 1, "head_dim": 576, "latent_size": 512, "dtype": BF16}
+    lengths = [1100, 400, 1, 9, *[2] * 5, 0], [3, 1, 1, 9, *[2] * 5, 0]
+    check_mixed_step(Emulated("prefill", "h100", 2, *case_and_params(*lengths, tokens=25, **shape)))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("target", "layer"),
+    [
+        pytest.param("h100", {"head_dim": 512}, id="two warpgroups"),
+        pytest.param("a100", {"head_dim": 576, "latent_size": 512, "cache_dtype": FP8}, id="a block for each strip"),
+    ],
+)
+def test_prefill_of_a_wide_head(target, layer):
+    case, params = case_and_params([200, 3], [40, 3], heads=2, kv_heads=1, dtype=BF16, **layer)
+    with without_decode_kernel():
+        Emulated("prefill", target, 1, case, params).check()
 
 
 def test_a_prefill_step_of_only_padding_gives_zeros(h100_prefill):
@@ -192,7 +236,7 @@ def test_prefill_with_other_kv_loaders(target, head_dim, cache_dtype, window, ti
 @emulates("rope_and_store")
 @pytest.mark.parametrize(
     ("target", "heads", "kv_heads", "head_dim", "cache_dtype"),
-    [pytest.param("h100", 14, 2, 128, BF16, marks=older_jax), ("a100", 3, 1, 96, FP8)],
+    [pytest.param("h100", 14, 2, 128, BF16, marks=older_jax), ("a100", 3, 1, 96, FP8), ("h100", 4, 1, 512, BF16)],
 )
 def test_store_rotates_and_writes_only_its_own_entries(target, heads, kv_heads, head_dim, cache_dtype):
     shape = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "dtype": BF16, "cache_dtype": cache_dtype}

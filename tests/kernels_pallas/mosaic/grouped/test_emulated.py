@@ -1,6 +1,8 @@
 """The grouped kernels' PTX, run in the emulator."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from tests.gpu_targets import TARGETS, needs_cuda_compiler
@@ -9,7 +11,7 @@ pytest.importorskip("jax", minversion="0.11")
 
 from meshserve.kernels_pallas.grouped.cases import grouped_error, random_grouped_case
 from meshserve.kernels_pallas.mosaic import MosaicGroupedMatmul
-from tests.ptx import emulate
+from tests.ptx import emulate, emulating
 
 pytestmark = needs_cuda_compiler
 
@@ -36,3 +38,22 @@ def test_matmuls_match_the_exact_result(target, sizes, weight, scale, dtype):
     card = TARGETS[target].small_card(2)
     case = random_grouped_case(sizes, weight, scale, dtype)
     assert grouped_error(case, emulate(card, MosaicGroupedMatmul(card), *case, seed=0)) < jnp.finfo(dtype).eps
+
+
+@pytest.mark.parametrize(
+    ("target", "sizes", "weight", "scale"),
+    [("h100", (3, 0, 17, 1), (256, 384), None), ("a100", (5, 130), (128, 256), (128, 1))],
+    ids=["16-bit", "FP8"],
+)
+def test_groups_may_have_fewer_rows_than_there_are(target, sizes, weight, scale):
+    """As under expert parallelism. The emulator's outputs start as NaN, so it shows that no spare block stores."""
+    card = TARGETS[target].small_card(2)
+    whole = random_grouped_case(sizes, weight, scale, BF16)
+    matmul = jax.jit(MosaicGroupedMatmul(card).__call__)
+    for fewer in np.minimum(sizes, 2), [sizes[0], *[0] * (len(sizes) - 1)], [0] * len(sizes):
+        case = whole.with_fewer_rows(fewer)
+        with emulating(card, seed=0) as launched:
+            outputs = np.float32(matmul(*case))
+        assert launched
+        assert grouped_error(case, outputs) < jnp.finfo(BF16).eps
+        assert np.isnan(outputs[sum(fewer) :]).all()
