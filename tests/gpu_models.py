@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from meshserve.kernels_pallas.attention.xla_gpu import GpuXlaAttention
+from meshserve.model.layers.delta_net import GatedDeltaNet
 from meshserve.model.layers.experts import Experts
 from meshserve.model.layers.weight import Placement
 from meshserve.model.loader.architecture import read_architecture
@@ -32,24 +33,33 @@ class Planned(NamedTuple):
         return StageSpec.of(self.memory.model, self.attention, capacity, max_logprobs=20)
 
 
-def planned(model_name, target_name, devices, layers, fp8_cache=False, *, dtype="bfloat16", kernels=True):
-    """With only its first `layers`, and either every kernel that the card would use or XLA's fallbacks."""
-    from meshserve.kernels_pallas.mosaic import MosaicAttention, MosaicFp8Matmul, MosaicGroupedMatmul
+def planned(
+    model_name, target_name, devices, layers, fp8_cache=False, *, dtype="bfloat16", kernels=True, expert_parallel=False
+):
+    """With only its first `layers`, and either every kernel that the card would use or XLA's fallbacks.
+
+    `layers` may also be a list of their numbers.
+    """
+    from meshserve.kernels_pallas.mosaic import MosaicAttention, MosaicDeltaRule, MosaicFp8Matmul, MosaicGroupedMatmul
 
     target = ALL_TARGETS[target_name]
     config = EngineConfig(model=ROOT / "scripts" / model_name)
     architecture = read_architecture(config.open_folder())
     text = architecture.config
     vision = architecture.vision
+    kept = tuple(text.layers[number] for number in layers) if isinstance(layers, list) else text.layers[:layers]
     if vision and layers:
-        vision = replace(vision, tower=replace(vision.tower, layers=layers))
-    architecture = replace(architecture, config=replace(text, layers=text.layers[:layers]), vision=vision)
-    placement = Placement(build_mesh(devices, target.devices(devices)), jnp.dtype(dtype), fp8_cache=fp8_cache)
+        vision = replace(vision, tower=replace(vision.tower, layers=len(kept)))
+    architecture = replace(architecture, config=replace(text, layers=kept), vision=vision)
+    mesh = build_mesh(devices, target.devices(devices))
+    placement = Placement(mesh, jnp.dtype(dtype), fp8_cache=fp8_cache, expert_parallel=expert_parallel)
     model = architecture.declare(placement)
     for _, module in nnx.iter_modules(model) if kernels else ():
         if isinstance(module, Fp8Linear):
             module.matmul = MosaicFp8Matmul(target.card)
         elif isinstance(module, Experts):
             module.matmul = MosaicGroupedMatmul(target.card)
+        elif isinstance(module, GatedDeltaNet):
+            module.rule = MosaicDeltaRule(card=target.card)
     attention = MosaicAttention(target.card) if kernels else GpuXlaAttention()
     return Planned(MemoryPlan(architecture, [model], config, CARDS[_CARDS[target_name]]), attention)

@@ -47,6 +47,8 @@ def load_queries(spec: KernelSpec, queries: Ref, start: Scalar, stop: Scalar, bu
 
 def load_sinks(spec: KernelSpec, sinks: Ref, start: Scalar, stop: Scalar) -> PerQuery:
     """`sinks[start:stop]`, cut or padded to a tile. They are read singly, since a pair may be misaligned."""
+    # With a known start, LLVM joins the loads into wider ones, which may end past the array.
+    start = lax.optimization_barrier(start)
     layout = _SUMS.reduce(0)
     columns = plgpu.broadcasted_iota(jnp.int32, (spec.decode_queries,), 0, layout=layout)
     loaded = plgpu.layout_cast(jnp.zeros(spec.decode_queries, jnp.float32), layout)
