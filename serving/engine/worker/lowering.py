@@ -35,6 +35,10 @@ def compile_for(mesh: Mesh, lowered: Lowered) -> Compiled:
 def gpu_options(tuning: CardTuning) -> dict[str, Any]:
     # cuBLAS adds the residual itself. XLA's own matmuls leave split sums for further kernels, and must be autotuned.
     options: dict[str, Any] = {"xla_gpu_enable_triton_gemm": tuning.triton_matmuls}
+    # To join two matmuls of one input, XLA would copy both weights at every step.
+    options["xla_gpu_dot_merger_threshold_mb"] = 0
+    # This would hand a kernel a slice of the packed batch in place, and Mosaic refuses a misaligned buffer.
+    options["xla_gpu_enable_dynamic_slice_fusion"] = False
     if tuning.stable_temporaries:
         options["xla_gpu_command_buffer_update_mode"] = "SKIP_TEMP"
     # Opt-in, because captured collectives are reported to hang or slow down on some machines.
