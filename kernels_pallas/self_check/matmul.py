@@ -42,6 +42,8 @@ class GroupedShape(NamedTuple):
     dtype: DTypeLike
     # Of the largest step: its tokens, once for each expert that they go to.
     rows: int = 16384
+    # Whether other devices' experts may have most of the rows, or all.
+    expert_parallel: bool = False
 
 
 def fp8_checks(matmul: Fp8Matmul, shape: Fp8Shape) -> Iterator[Check]:
@@ -68,14 +70,17 @@ def grouped_checks(matmul: GroupedMatmul, shape: GroupedShape) -> Iterator[Check
         case = random_grouped_case(_uneven_sizes(rows, groups), (kept, inputs), scale, shape.dtype)
         name = f"{rows} rows by {groups} weights of {kept} x {inputs}"
         yield Check(name, matmul, tuple(case), functools.partial(grouped_error, case))
-    # Under expert parallelism, the other devices' experts may have most of the rows, or all.
+    if not shape.expert_parallel:
+        return
     for sizes in case.group_sizes // 3, np.zeros_like(case.group_sizes):
         fewer = case.with_fewer_rows(sizes.tolist())
         yield Check(f"{sizes.sum()} of {name}", matmul, tuple(fewer), functools.partial(grouped_error, fewer))
 
 
 def outputs_that_fit(outputs: int, weights_each: int) -> int:
-    return min(outputs, max(_MOST_WEIGHTS // (weights_each * _OUTPUT_TILE), 1) * _OUTPUT_TILE)
+    """It drops only whole tiles, so a last one of half the size is still checked."""
+    tiles = max(_MOST_WEIGHTS // (weights_each * _OUTPUT_TILE), 1)
+    return min(outputs, tiles * _OUTPUT_TILE + outputs % _OUTPUT_TILE)
 
 
 def _uneven_sizes(rows: int, groups: int) -> list[int]:

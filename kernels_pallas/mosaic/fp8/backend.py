@@ -5,23 +5,23 @@ from dataclasses import dataclass
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from meshserve.kernels_pallas.fp8.interface import Activations
+from meshserve.kernels_pallas.fp8.interface import FP8, Activations
 from meshserve.kernels_pallas.fp8.reference import XlaFp8Matmul, has_fp8_arithmetic
 from meshserve.kernels_pallas.mosaic.card import Card
 from meshserve.kernels_pallas.mosaic.fp8.blockwise import blockwise_matmul
 from meshserve.kernels_pallas.mosaic.fp8.widening import widening_matmul
-from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK
+from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, HALF_BLOCK, unsupported_sizes
 
 
 def unsupported_fp8(weight: tuple[int, ...], scale: tuple[int, ...]) -> str | None:
     """Why the kernels cannot tile an FP8 matrix and its scales, if they cannot."""
     (outputs, inputs) = weight
     (row_blocks, column_blocks) = scale
-    if outputs % BLOCK or inputs % BLOCK:
-        return f"the kernels take sizes that are multiples of {BLOCK}, not {outputs} x {inputs}"
+    if reason := unsupported_sizes(outputs, inputs, FP8.itemsize):
+        return reason
     block = outputs // row_blocks, inputs // column_blocks
-    if column_blocks > 1 and block != (BLOCK, BLOCK):
-        return f"the kernels take blocks of {BLOCK} x {BLOCK}, not {block[0]} x {block[1]}"
+    if column_blocks > 1 and block not in ((BLOCK, BLOCK), (HALF_BLOCK, BLOCK)):
+        return f"the kernels take blocks of {BLOCK} x {BLOCK} or {HALF_BLOCK} x {BLOCK}, not {block[0]} x {block[1]}"
     return None
 
 

@@ -13,11 +13,10 @@ from jaxtyping import Array, Float
 from meshserve.kernels_pallas.fp8.interface import FP8, quantize
 from meshserve.kernels_pallas.mosaic.card import Card
 from meshserve.kernels_pallas.mosaic.matmul.epilogue import SUMS_LAYOUT, Sums
-from meshserve.kernels_pallas.mosaic.matmul.mainloop import Operands, multiply_tiles
-from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, Plan
+from meshserve.kernels_pallas.mosaic.matmul.mainloop import BlockScales, Operands, multiply_tiles
+from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, HALF_BLOCK, Plan
 from meshserve.kernels_pallas.mosaic.spec import Ref
 
-_WGMMA_ROWS = 64
 _FEWEST_SCALES = 32  # Pallas copies multiples of 128 bytes.
 
 
@@ -40,18 +39,18 @@ def blockwise_matmul(
     return multiply_tiles(plan, "fp8_blockwise", _add_step, operands, scale, dtype)
 
 
-def _add_step(sums: Sums, step: Operands, block_scale: Float[Array, ""] | None) -> Sums:
+def _add_step(sums: Sums, step: Operands, block_scales: BlockScales) -> Sums:
     assert step.token_scales is not None
-    assert block_scale is not None
-    shape = _WGMMA_ROWS, sums.shape[1]
-    scales = plgpu.load(step.token_scales.at[: shape[1]], layout=SUMS_LAYOUT.reduce(0)) * block_scale
-    scales = plgpu.layout_cast(lax.broadcast_in_dim(scales, shape, (1,)), SUMS_LAYOUT)
+    shape = HALF_BLOCK, sums.shape[1]
+    token_scales = plgpu.load(step.token_scales.at[: shape[1]], layout=SUMS_LAYOUT.reduce(0))
+    combined = [token_scales * block_scale for block_scale in block_scales]
 
-    def add_rows(rows: slice, step_sums: Ref) -> Sums:
+    def add_rows(rows: slice, per_token: Array, step_sums: Ref) -> Sums:
+        scales = plgpu.layout_cast(lax.broadcast_in_dim(per_token, shape, (1,)), SUMS_LAYOUT)
         plgpu.wgmma(step_sums, step.weight.at[rows], step.x.transpose((1, 0)))
         # Without the barrier the compiler may put this off until after the next matmul, and run out of registers.
         return lax.optimization_barrier(sums[rows] + step_sums[...] * scales)
 
     # Half the rows at a time: a step's sums for all of them would not fit in registers beside the running ones.
-    halves = slice(0, _WGMMA_ROWS), slice(_WGMMA_ROWS, BLOCK)
-    return jnp.concatenate([pl.run_scoped(partial(add_rows, rows), plgpu.ACC(shape, jnp.float32)) for rows in halves])
+    halves = (slice(0, HALF_BLOCK), combined[0]), (slice(HALF_BLOCK, BLOCK), combined[-1])
+    return jnp.concatenate([pl.run_scoped(partial(add_rows, *half), plgpu.ACC(shape, jnp.float32)) for half in halves])

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 from meshserve.kernels_pallas.mosaic.card import Card
 from meshserve.kernels_pallas.mosaic.fp8.bits import widen
 from meshserve.kernels_pallas.mosaic.matmul.epilogue import Sums
-from meshserve.kernels_pallas.mosaic.matmul.mainloop import Operands, multiply_tiles, zero_sums
-from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, Plan
+from meshserve.kernels_pallas.mosaic.matmul.mainloop import BlockScales, Operands, multiply_tiles, zero_sums
+from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, HALF_BLOCK, Plan
 from meshserve.kernels_pallas.mosaic.tensor_cores import multiply_add
 
 _HALF = BLOCK // 2
@@ -42,10 +42,11 @@ def widening_matmul(
     return multiply_tiles(plan, "fp8_widening", partial(_add_step, plan), operands, scale, dtype, group_sizes)
 
 
-def _add_step(plan: Plan, sums: Sums, step: Operands, block_scale: Float[Array, ""] | None) -> Sums:
-    if block_scale is None:
+def _add_step(plan: Plan, sums: Sums, step: Operands, block_scales: BlockScales) -> Sums:
+    if not block_scales:
         return _add_unscaled(sums, step)
-    return sums + _add_unscaled(zero_sums(plan), step) * block_scale
+    unscaled = _add_unscaled(zero_sums(plan), step)
+    return sums + jnp.concatenate([unscaled[:HALF_BLOCK] * block_scales[0], unscaled[HALF_BLOCK:] * block_scales[-1]])
 
 
 def _add_unscaled(sums: Sums, step: Operands) -> Sums:

@@ -11,7 +11,7 @@ from meshserve.kernels_pallas.mosaic.card import Card
 from meshserve.kernels_pallas.mosaic.fp8.backend import unsupported_fp8
 from meshserve.kernels_pallas.mosaic.fp8.widening import widening_matmul
 from meshserve.kernels_pallas.mosaic.grouped.plain import plain_matmul
-from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, STEP_BYTES
+from meshserve.kernels_pallas.mosaic.matmul.plan import unsupported_sizes
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,7 @@ class MosaicGroupedMatmul:
         if scale is not None:
             return unsupported_fp8(weight[1:], scale[1:])
         (_, outputs, inputs) = weight
-        depth = STEP_BYTES // jnp.dtype(dtype).itemsize
-        if outputs % BLOCK or inputs % depth:
-            return f"the kernels take sizes that are multiples of {BLOCK} x {depth}, not {outputs} x {inputs}"
-        return None
+        return unsupported_sizes(outputs, inputs, jnp.dtype(dtype).itemsize)
 
     def __call__(
         self,

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.mosaic.card import Card
 from meshserve.kernels_pallas.mosaic.matmul.epilogue import Sums
-from meshserve.kernels_pallas.mosaic.matmul.mainloop import Operands, multiply_tiles
+from meshserve.kernels_pallas.mosaic.matmul.mainloop import BlockScales, Operands, multiply_tiles
 from meshserve.kernels_pallas.mosaic.matmul.plan import Plan
 from meshserve.kernels_pallas.mosaic.spec import Ref
 from meshserve.kernels_pallas.mosaic.tensor_cores import multiply_add
@@ -34,13 +34,13 @@ def plain_matmul(
     return multiply_tiles(plan, "grouped", add_step, operands, None, dtype or x.dtype, group_sizes)
 
 
-def _add_with_wgmma(sums: Sums, step: Operands, _scale: Array | None) -> Sums:
+def _add_with_wgmma(sums: Sums, step: Operands, _scales: BlockScales) -> Sums:
     def add(total: Ref) -> None:
         plgpu.wgmma(total, step.weight, step.x.transpose((1, 0)))
 
     return pl.run_state(add)(plgpu.ACC.init(sums))
 
 
-def _add_with_mma(sums: Sums, step: Operands, _scale: Array | None) -> Sums:
+def _add_with_mma(sums: Sums, step: Operands, _scales: BlockScales) -> Sums:
     weights = plgpu.load(step.weight, layout=plgpu.Layout.MMA_LHS(step.weight.dtype))
     return multiply_add(sums, weights, step.x.transpose((1, 0)))

@@ -32,8 +32,10 @@ class Operands(NamedTuple):
     token_scales: Ref | None = None  # Whole, they are [token tiles, steps, at least a tile's tokens].
 
 
-# Adds a step's matmul to the sums. It is given the block's scale, if blocks have them.
-AddStep = Callable[[Sums, Operands, Float[Array, ""] | None], Sums]
+# A step's block scales: none, one for the whole tile, or one for each half of its outputs.
+BlockScales = list[Float[Array, ""]]
+# Adds a step's matmul to the sums.
+AddStep = Callable[[Sums, Operands, BlockScales], Sums]
 
 
 def zero_sums(plan: Plan) -> Sums:
@@ -51,7 +53,7 @@ def multiply_tiles(
 ) -> Float[Array, "tokens out"]:
     """Launches a matmul kernel, named `name`, whose main loop calls `add_step`.
 
-    `scale` has an entry for each row of the weight, or for each block of 128 x 128.
+    `scale` has an entry for each row of the weight, or for each block of 128 x 128 or 64 x 128.
     """
     schedule = None if group_sizes is None or plan.groups == 1 else tile_scheduler.schedule_groups(plan, group_sizes)
     grid = tile_scheduler.dense_grid(plan) if schedule is None else tile_scheduler.grouped_grid(plan)
@@ -60,7 +62,7 @@ def multiply_tiles(
         def compute(tile: WorkTile) -> None:
             sums = _sum_tile(plan, add_step, tile, whole, scale, *scratch).astype(results.dtype)
             tokens = pl.ds(tile.first_token, plan.tile_tokens)
-            outputs = pl.ds(tile.output_tile * BLOCK, BLOCK)
+            outputs = pl.ds(tile.first_output, BLOCK)
             target = results.at[lax.axis_index("split"), tokens, outputs]
             if tile.owned is None:
                 store_transposed(target, sums)
@@ -96,7 +98,7 @@ def _sum_tile(
     buffers: Sequence[Ref],
     filled: Ref | None = None,
 ) -> Sums:
-    weight_rows = pl.ds(tile.weight_tile * BLOCK, BLOCK)
+    weight_rows = pl.ds(tile.first_weight_row, BLOCK)
     tokens = pl.ds(tile.first_token, plan.tile_tokens)
     split = lax.axis_index("split")
     token_tile = lax.axis_index("token_tile")
@@ -109,10 +111,16 @@ def _sum_tile(
     start, stop = (lax.div(edge * plan.steps, plan.splits) for edge in (split, split + 1))
     pipeline = OperandPipeline(plan, start, stop, sources, buffers, filled)
 
+    def block_scales(step: Scalar) -> BlockScales:
+        if scale is None or scale.ndim == 1:
+            return []
+        rows = whole.weight.shape[0] // scale.shape[0]
+        return [scale[lax.div(tile.first_weight_row, rows) + block, step] for block in range(BLOCK // rows)]
+
     def take_step(step: Scalar, sums: Sums) -> Sums:
-        # Asking for the scale first hides its latency behind the wait.
-        block_scale = scale[tile.weight_tile, step] if scale is not None and scale.ndim == 2 else None
-        sums = add_step(sums, Operands(*pipeline.wait(step)), block_scale)
+        # Asking for the scales first hides their latency behind the wait.
+        scales = block_scales(step)
+        sums = add_step(sums, Operands(*pipeline.wait(step)), scales)
         pipeline.release(step)
         return sums
 

@@ -9,6 +9,8 @@ from meshserve.kernels_pallas.mosaic.tiling import BARRIER_BYTES
 
 # A thread block owns this many outputs.
 BLOCK = 128
+# A weight may end with half a tile, and each half may have its own scales.
+HALF_BLOCK = BLOCK // 2
 # Each step of its loop takes this much of a row of the weight: the widest swizzle, and in FP8 one block of scales.
 STEP_BYTES = 128
 # A copy into swizzled memory can start only at a multiple of this row.
@@ -17,6 +19,15 @@ TOKEN_ALIGNMENT = 8
 _FEWEST_TOKENS = 16  # cp.async cannot divide a smaller tile among four warps.
 _RESIDENTS = 2  # Thread blocks on a multiprocessor. One multiplies while the other waits or rescales.
 _MOST_STAGES = 4
+
+
+def unsupported_sizes(outputs: int, inputs: int, weight_bytes: int) -> str | None:
+    """Why a weight cannot be cut into tiles, if it cannot."""
+    depth = STEP_BYTES // weight_bytes
+    if outputs < BLOCK or outputs % HALF_BLOCK or inputs % depth:
+        sizes = f"multiples of {HALF_BLOCK} x {depth}, from {BLOCK} outputs on"
+        return f"the kernels take sizes that are {sizes}, not {outputs} x {inputs}"
+    return None
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,7 @@ class Plan:
 
     @property
     def output_tiles(self) -> int:
-        return self.outputs // BLOCK
+        return pl.cdiv(self.outputs, BLOCK)
 
     @property
     def busy_groups(self) -> int:

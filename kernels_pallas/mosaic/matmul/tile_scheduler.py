@@ -11,15 +11,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Int
 
-from meshserve.kernels_pallas.mosaic.matmul.plan import TOKEN_ALIGNMENT, Plan
+from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, HALF_BLOCK, TOKEN_ALIGNMENT, Plan
 from meshserve.kernels_pallas.mosaic.spec import Scalar
 
 
 class WorkTile(NamedTuple):
     """One thread block's tile: where its weights, outputs and tokens start."""
 
-    weight_tile: Scalar
-    output_tile: Scalar
+    first_weight_row: Scalar
+    first_output: Scalar
     first_token: Scalar
     # The start and stop of the tokens that are the block's to store, counted from its first. None means all.
     owned: tuple[Scalar, Scalar] | None = None
@@ -40,8 +40,8 @@ def dense_grid(plan: Plan) -> dict[str, int]:
 
 
 def dense_tile(plan: Plan) -> WorkTile:
-    output_tile = lax.axis_index("output_tile")
-    return WorkTile(output_tile, output_tile, lax.axis_index("token_tile") * plan.tile_tokens)
+    first_output = _first_output(plan, lax.axis_index("output_tile"))
+    return WorkTile(first_output, first_output, lax.axis_index("token_tile") * plan.tile_tokens)
 
 
 def grouped_grid(plan: Plan) -> dict[str, int]:
@@ -67,12 +67,19 @@ def grouped_tile(plan: Plan, schedule: Schedule, tile: Scalar, column: Scalar) -
     # A group's blocks are renumbered, so that those which read one tile of its weight run together.
     block = row * plan.output_tiles + column
     divisor = jnp.maximum(tile_count, 1)
-    output_tile = lax.div(block, divisor)
+    first_output = _first_output(plan, lax.div(block, divisor))
     tile_start = _aligned(start) + lax.rem(block, divisor) * plan.tile_tokens
     # cp.async would read past the end of x.
     first = jnp.minimum(tile_start, plan.padded_tokens - plan.tile_tokens)
     owned = jnp.maximum(tile_start, start) - first, jnp.minimum(start + size - first, plan.tile_tokens)
-    return row < tile_count, WorkTile(group * plan.output_tiles + output_tile, output_tile, first, owned)
+    return row < tile_count, WorkTile(group * plan.outputs + first_output, first_output, first, owned)
+
+
+def _first_output(plan: Plan, output_tile: Scalar) -> Scalar:
+    """A last tile of half the size starts early, and stores the same numbers as its neighbour where they overlap."""
+    if plan.outputs % BLOCK:
+        return jnp.minimum(2 * output_tile, (plan.outputs - BLOCK) // HALF_BLOCK) * HALF_BLOCK
+    return output_tile * BLOCK
 
 
 def _tile_counts(plan: Plan, starts: Int[Array, "..."], sizes: Int[Array, "..."]) -> Int[Array, "..."]:

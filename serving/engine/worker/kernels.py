@@ -84,6 +84,7 @@ def choose_kernels(
                 scale=None if layer.scale is None else _by_expert(layer.scale, mixture),
                 dtype=dtype,
                 rows=tokens * mixture.config.per_token,
+                expert_parallel=mixture.is_parallel,
             )
             for mixture in mixtures
             for layer in mixture.projections

@@ -42,6 +42,7 @@ def multiply(target, arrays, activations, dtype):
             "h100", 1, (256, 1408), (2, 11), True, BF16, F32, id="wgmma, split-K", marks=[blockwise, older_jax]
         ),
         pytest.param("h100", 200, (128, 384), (1, 3), True, F16, F16, id="wgmma, widest tiles", marks=blockwise),
+        pytest.param("h100", 3, (320, 256), (5, 2), True, BF16, BF16, id="half a tile", marks=[blockwise, older_jax]),
     ],
 )
 def test_matmuls_match_the_exact_result(target, tokens, weight, scale, rounded, dtype, result_dtype):

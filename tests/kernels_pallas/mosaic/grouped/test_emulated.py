@@ -25,10 +25,11 @@ widening = pytest.mark.emulates("fp8_widening")
 @pytest.mark.parametrize(
     ("target", "sizes", "weight", "scale", "dtype"),
     [
-        pytest.param("h100", (3, 0, 17, 1), (256, 384), None, BF16, id="wgmma, two tiles", marks=[plain, older_jax]),
+        pytest.param("h100", (3, 0, 17, 1), (320, 384), None, BF16, id="wgmma, 2.5 tiles", marks=[plain, older_jax]),
         pytest.param("a100", (0, 1, 1), (128, 704), None, F16, id="mma, split unevenly", marks=plain),
         pytest.param("h100", (1, 0, 2), (256, 256), (2, 2), BF16, id="block scales", marks=widening),
-        pytest.param("a100", (5, 130), (128, 256), (128, 1), BF16, id="row scales, widest tiles", marks=widening),
+        pytest.param("a100", (2, 9), (192, 256), (3, 2), BF16, id="half blocks", marks=[widening, older_jax]),
+        pytest.param("a100", (5, 130), (192, 256), (192, 1), BF16, id="row scales, widest tiles", marks=widening),
         pytest.param("a100", (0, 9, 2), (128, 128), (1, 1), F16, id="a scale a group, one step", marks=widening),
         pytest.param("a100", (0, 0, 270), (128, 64), None, BF16, id="one group has every row", marks=plain),
     ],
@@ -42,7 +43,7 @@ def test_matmuls_match_the_exact_result(target, sizes, weight, scale, dtype):
 
 @pytest.mark.parametrize(
     ("target", "sizes", "weight", "scale"),
-    [("h100", (3, 0, 17, 1), (256, 384), None), ("a100", (5, 130), (128, 256), (128, 1))],
+    [("h100", (3, 0, 17, 1), (320, 384), None), ("a100", (5, 130), (192, 256), (192, 1))],
     ids=["16-bit", "FP8"],
 )
 def test_groups_may_have_fewer_rows_than_there_are(target, sizes, weight, scale):

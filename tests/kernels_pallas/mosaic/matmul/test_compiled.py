@@ -42,11 +42,14 @@ LAYERS = {
         Layer(128, (7168, 8192), "rows", MMA + "bf16", rounded=False),
         Layer(8, (128, 1536, 2048), None, WGMMA),  # Qwen3-30B-A3B's gate and up, for one token.
         Layer(4096, (8, 28672, 4096), None, WGMMA),
+        Layer(2048, (6592, 7168), "blocks", WGMMA + "m64n128k32.f32.e4m3.e4m3"),  # It ends with half a tile.
     ],
     "a100": [
         Layer(1, (16384, 6656), "rows", MMA + "bf16"),
         Layer(16384, (128, 4096, 768), "blocks", MMA + "f16", "float16"),
         Layer(4096, (8, 28672, 4096), None, MMA + "bf16"),
+        Layer(8192, (32, 2880, 2880), None, MMA + "bf16"),  # gpt-oss's down, which ends with half a tile.
+        Layer(64, (576, 7168), "blocks", MMA + "bf16"),  # So does DeepSeek's latent.
     ],
     "l4": [
         Layer(2, (8, 4096, 1792), None, MMA + "f16", "float16"),  # Mixtral's down on 8 cards.
@@ -57,7 +60,8 @@ LAYERS = {
 
 def compile_layer(target, layer):
     *groups, outputs, inputs = layer.weight
-    scale = {"rows": (*groups, outputs, 1), "blocks": (*groups, outputs // BLOCK, inputs // BLOCK)}.get(layer.scales)
+    blocks = outputs // math.gcd(outputs, BLOCK), inputs // BLOCK
+    scale = {"rows": (*groups, outputs, 1), "blocks": (*groups, *blocks)}.get(layer.scales)
     x = (layer.rows, inputs), layer.dtype
     arguments = x, (layer.weight, FP8 if scale else layer.dtype), scale and (scale, jnp.float32)
     if groups:

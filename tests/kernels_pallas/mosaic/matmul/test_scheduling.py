@@ -33,12 +33,12 @@ def test_each_result_is_stored_once_by_a_block_with_its_groups_weight(rows, grou
         has_work, (*tiles, owned) = work_tiles(sizes)
         stores = np.zeros((plan.padded_tokens, plan.output_tiles))
         row_groups = np.repeat(np.arange(groups), sizes)
-        for weight_tile, output_tile, first, start, stop in np.array([*tiles, *owned]).T[np.asarray(has_work)]:
+        for weight_row, first_output, first, start, stop in np.array([*tiles, *owned]).T[np.asarray(has_work)]:
             assert first % TOKEN_ALIGNMENT == 0
             assert 0 <= first <= plan.padded_tokens - plan.tile_tokens
             assert 0 <= start < stop <= plan.tile_tokens
-            assert set(row_groups[first + start : first + stop] * plan.output_tiles + output_tile) == {weight_tile}
-            stores[first + start : first + stop, output_tile] += 1
+            assert set(row_groups[first + start : first + stop] * plan.outputs + first_output) == {weight_row}
+            stores[first + start : first + stop, first_output // BLOCK] += 1
         assert (stores[:rows] == 1).all()
         assert not stores[rows:].any()
 
