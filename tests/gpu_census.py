@@ -43,10 +43,17 @@ class Launch(NamedTuple):
     operands: list[Buffer]
     results: list[Buffer]
     line: str
+    # The operands that are arguments of its computation, or views of them.
+    arguments: list[Buffer]
 
     @property
     def is_collective(self):
         return bool(_COLLECTIVE.match(self.operation))
+
+    @property
+    def kernel(self):
+        """Its name, if it is a Mosaic kernel."""
+        return re.search(r"(\w+)/mpmd_map", self.line)[1] if '"mosaic_gpu' in self.line else None
 
 
 def lines_of(hlo, computation):
@@ -56,19 +63,24 @@ def lines_of(hlo, computation):
 def launches(hlo, computation="ENTRY"):
     """What a compiled program runs, with every branch of a conditional, and one turn of a loop."""
     shapes = {}
+    arguments = set()
     for line in lines_of(hlo, computation):
         if not (match := _INSTRUCTION.match(line)):
             continue
         name, shape, operation, operands = match.groups()
         arrays = re.findall(r"(\w+)\[([\d,]*)\]", shape)
         shapes[name] = [Buffer(dtype, math.prod(map(int, re.findall(r"\d+", dims)))) for dtype, dims in arrays]
+        sources = re.findall(r"%[\w.-]+", operands)
+        if operation == "parameter" or (operation == "bitcast" and sources[0] in arguments):
+            arguments.add(name)
         if operation in ("conditional", "while"):
             for branch in re.findall(r"%[\w.-]+", re.split("control-predecessors|metadata=", line[match.end() :])[0]):
                 yield from launches(hlo, branch)
         elif not _FREE.fullmatch(operation):
-            read = [buffer for operand in re.findall(r"%[\w.-]+", operands) for buffer in shapes[operand]]
+            read = [buffer for source in sources for buffer in shapes[source]]
+            given = [buffer for source in sources if source in arguments for buffer in shapes[source]]
             # cuBLAS's last result is its workspace.
-            yield Launch(operation, read, shapes[name][:-1] if "__cublas" in line else shapes[name], line)
+            yield Launch(operation, read, shapes[name][:-1] if "__cublas" in line else shapes[name], line, given)
 
 
 def kernels_after_first_layer(found):
