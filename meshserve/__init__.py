@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from meshserve.serving.api.llm import LLM
     from meshserve.serving.protocol.engine_messages import EngineError
     from meshserve.serving.protocol.outputs import CompletionOutput, Logprob, RequestOutput
+    from meshserve.serving.protocol.pooling import PoolingParams, PoolingRequestOutput
     from meshserve.serving.protocol.sampling_params import SamplingParams
 
 __version__ = "0.1.0"
@@ -24,6 +25,8 @@ __all__ = [
     "GuidedDecodingParams",
     "LoRARequest",
     "Logprob",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
@@ -37,6 +40,8 @@ _MODULES = {
     "GuidedDecodingParams": "meshserve.serving.protocol.structured_outputs",
     "LoRARequest": "meshserve.serving.frontend.inputs.adapters",
     "Logprob": "meshserve.serving.protocol.outputs",
+    "PoolingParams": "meshserve.serving.protocol.pooling",
+    "PoolingRequestOutput": "meshserve.serving.protocol.pooling",
     "RequestOutput": "meshserve.serving.protocol.outputs",
     "SamplingParams": "meshserve.serving.protocol.sampling_params",
     "StructuredOutputsParams": "meshserve.serving.protocol.structured_outputs",

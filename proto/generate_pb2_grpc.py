@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class GenerateServiceStub:
-    """Text generation from one model.
+    """Text generation from one model, or its embeddings, classes and scores.
 
     A bad request fails with INVALID_ARGUMENT and disturbs no other. While the model loads, or after the engine has
     failed, calls fail with UNAVAILABLE, and while the queue is full with RESOURCE_EXHAUSTED. A server with an API key
@@ -49,6 +49,21 @@ class GenerateServiceStub:
                 request_serializer=meshserve_dot_proto_dot_generate__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=meshserve_dot_proto_dot_generate__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/meshserve.v1.GenerateService/Embed',
+                request_serializer=meshserve_dot_proto_dot_generate__pb2.PoolingRequest.SerializeToString,
+                response_deserializer=meshserve_dot_proto_dot_generate__pb2.PoolingResponse.FromString,
+                _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/meshserve.v1.GenerateService/Classify',
+                request_serializer=meshserve_dot_proto_dot_generate__pb2.PoolingRequest.SerializeToString,
+                response_deserializer=meshserve_dot_proto_dot_generate__pb2.PoolingResponse.FromString,
+                _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/meshserve.v1.GenerateService/Score',
+                request_serializer=meshserve_dot_proto_dot_generate__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=meshserve_dot_proto_dot_generate__pb2.PoolingResponse.FromString,
+                _registered_method=True)
         self.Abort = channel.unary_unary(
                 '/meshserve.v1.GenerateService/Abort',
                 request_serializer=meshserve_dot_proto_dot_generate__pb2.AbortRequest.SerializeToString,
@@ -62,7 +77,7 @@ class GenerateServiceStub:
 
 
 class GenerateServiceServicer:
-    """Text generation from one model.
+    """Text generation from one model, or its embeddings, classes and scores.
 
     A bad request fails with INVALID_ARGUMENT and disturbs no other. While the model loads, or after the engine has
     failed, calls fail with UNAVAILABLE, and while the queue is full with RESOURCE_EXHAUSTED. A server with an API key
@@ -78,6 +93,27 @@ class GenerateServiceServicer:
 
     def GenerateStream(self, request, context):
         """Returns the result in pieces, each holding only what is new. Joined by `index`, they equal Generate's reply.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Embeds each input.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Gives each input's probability for each class.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Scores pairs of texts with a reranker, or by the cosine similarity of their embeddings.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -110,6 +146,21 @@ def add_GenerateServiceServicer_to_server(servicer, server):
                     request_deserializer=meshserve_dot_proto_dot_generate__pb2.GenerateRequest.FromString,
                     response_serializer=meshserve_dot_proto_dot_generate__pb2.GenerateResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=meshserve_dot_proto_dot_generate__pb2.PoolingRequest.FromString,
+                    response_serializer=meshserve_dot_proto_dot_generate__pb2.PoolingResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=meshserve_dot_proto_dot_generate__pb2.PoolingRequest.FromString,
+                    response_serializer=meshserve_dot_proto_dot_generate__pb2.PoolingResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=meshserve_dot_proto_dot_generate__pb2.ScoreRequest.FromString,
+                    response_serializer=meshserve_dot_proto_dot_generate__pb2.PoolingResponse.SerializeToString,
+            ),
             'Abort': grpc.unary_unary_rpc_method_handler(
                     servicer.Abort,
                     request_deserializer=meshserve_dot_proto_dot_generate__pb2.AbortRequest.FromString,
@@ -129,7 +180,7 @@ def add_GenerateServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class GenerateService:
-    """Text generation from one model.
+    """Text generation from one model, or its embeddings, classes and scores.
 
     A bad request fails with INVALID_ARGUMENT and disturbs no other. While the model loads, or after the engine has
     failed, calls fail with UNAVAILABLE, and while the queue is full with RESOURCE_EXHAUSTED. A server with an API key
@@ -180,6 +231,87 @@ class GenerateService:
             '/meshserve.v1.GenerateService/GenerateStream',
             meshserve_dot_proto_dot_generate__pb2.GenerateRequest.SerializeToString,
             meshserve_dot_proto_dot_generate__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshserve.v1.GenerateService/Embed',
+            meshserve_dot_proto_dot_generate__pb2.PoolingRequest.SerializeToString,
+            meshserve_dot_proto_dot_generate__pb2.PoolingResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshserve.v1.GenerateService/Classify',
+            meshserve_dot_proto_dot_generate__pb2.PoolingRequest.SerializeToString,
+            meshserve_dot_proto_dot_generate__pb2.PoolingResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshserve.v1.GenerateService/Score',
+            meshserve_dot_proto_dot_generate__pb2.ScoreRequest.SerializeToString,
+            meshserve_dot_proto_dot_generate__pb2.PoolingResponse.FromString,
             options,
             channel_credentials,
             insecure,

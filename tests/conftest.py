@@ -9,6 +9,7 @@ import pytest
 from meshserve.serving.transport.channel import unused_port
 from tests.fp8_models import LAYOUTS, write_fp8_model
 from tests.tiny_models import write_model
+from tests.tiny_pooling import POOLING_MODELS, write_pooling_model
 from tests.tiny_recent import RECENT_FAMILIES, write_recent_model
 from tests.tiny_vision import VISION_FAMILIES, write_vision_model
 
@@ -46,7 +47,9 @@ def tiny_model(tmp_path_factory):
     @functools.cache
     def tiny_model(name):
         writers = dict.fromkeys(LAYOUTS, write_fp8_model) | dict.fromkeys(VISION_FAMILIES, write_vision_model)
-        writers |= dict.fromkeys(RECENT_FAMILIES, write_recent_model)
+        writers |= dict.fromkeys(RECENT_FAMILIES, write_recent_model) | dict.fromkeys(
+            POOLING_MODELS, write_pooling_model
+        )
         return writers.get(name, write_model)(name, tmp_path_factory.mktemp(name))
 
     return tiny_model

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,11 +12,14 @@ from typing import Any
 from meshserve.model.checkpoints.hub import HubModel
 from meshserve.model.checkpoints.manifest import MANIFEST, Manifest, checksum
 from meshserve.model.checkpoints.readers import DEFAULT_TIMEOUT, Readers
-from meshserve.model.checkpoints.text_files import read_json_object
+from meshserve.model.checkpoints.text_files import read_json_object, read_text
 
 logger = logging.getLogger(__name__)
 
-_CONFIGS = ["config.json", "hf_quant_config.json", "preprocessor_config.json", "processor_config.json"]
+# sentence-transformers' list of what follows the transformer, and the files that only such a model has.
+MODULES = "modules.json"
+_MODULE_SETTINGS = ["sentence_bert_config.json", "config_sentence_transformers.json"]
+_CONFIGS = ["config.json", "hf_quant_config.json", "preprocessor_config.json", "processor_config.json", MODULES]
 _NAMED = [
     *_CONFIGS,
     "generation_config.json",
@@ -29,12 +33,13 @@ _NAMED = [
     "tokenizer.model",
     "tokenizer_config.json",
     "vocab.json",
+    "vocab.txt",
 ]
 _TEMPLATES = "additional_chat_templates"
 # A hub cannot be asked for these by name.
 _PATTERNS = [f"{_TEMPLATES}/*.jinja", "chat_template.*", "*processor_config.json", "tokenizer*"]
 # The config, tokenizer and processor files.
-METADATA_FILES = [*_NAMED, *_PATTERNS]
+METADATA_FILES = [*_NAMED, *_PATTERNS, *_MODULE_SETTINGS, "[0-9]*_*/config.json"]
 _INDEXES = [MANIFEST, "model.safetensors.index.json", "pytorch_model.bin.index.json"]
 
 
@@ -100,6 +105,8 @@ class ModelFolder:
     ) -> None:
         self.path = Path(model).expanduser()
         self._hub: HubModel | None = None
+        # The user's `runner`, `convert` and `pooler_config`, which go before what the files say.
+        self.pooling_choices = StoredConfig()
         # Read once under a deadline, so that dead storage is named here and not met inside a library.
         with Readers(timeout) as readers:
             readers.map(lambda _: self._locate(model, revision, download_dir), [self.path])
@@ -107,7 +114,10 @@ class ModelFolder:
                 self._hub.fetch_optional(_CONFIGS, readers)
             elif self._hub:
                 self._fetch_metadata_files(self._hub, readers)
-            patterns = _CONFIGS if config_only else [*METADATA_FILES, *_INDEXES]
+            (module_files,) = readers.map(lambda _: self._module_files(), [self.path / MODULES])
+            if self._hub and module_files:
+                self._hub.fetch_optional(module_files, readers)
+            patterns = [*(_CONFIGS if config_only else [*METADATA_FILES, *_INDEXES]), *module_files]
             (found,) = readers.map(lambda _: self._matching(patterns), [self.path])
             sums = dict(zip(found, readers.map(lambda file: checksum(file.read_bytes()), found), strict=True))
         names = {file.relative_to(self.path).as_posix(): digest for file, digest in sums.items()}
@@ -133,6 +143,10 @@ class ModelFolder:
             (listed,) = readers.map(lambda _: hub.list_folder(_TEMPLATES), [self.path / _TEMPLATES])
         # Anchored at the root, so that no name leads out of the folder.
         hub.fetch_optional([n for n in listed if any(Path("/", n).match(f"/{p}") for p in _PATTERNS)], readers)
+
+    def _module_files(self) -> list[str]:
+        configs = [f"{path}/config.json" for _, path in self.modules if path]
+        return [*configs, *_MODULE_SETTINGS, "tokenizer_config.json"] if self.modules else []
 
     def _read_manifest(self) -> Manifest:
         return Manifest.parse(self.read_json(MANIFEST), self.path / MANIFEST)
@@ -160,17 +174,27 @@ class ModelFolder:
     def config(self) -> StoredConfig:
         return StoredConfig(self.read_json("config.json"))
 
+    @cached_property
+    def modules(self) -> list[tuple[str, str]]:
+        """The class and the folder of each of sentence-transformers' modules, in order."""
+        with self.config_error_context(MODULES):
+            listed = json.loads(read_text(self.path / MODULES)) if self.has(MODULES) else []
+            modules = [(str(module["type"]), str(module["path"])) for module in listed]
+            for path in (path for _, path in modules if not re.fullmatch(r"[\w-]*", path)):
+                raise ValueError(f"{path!r} is not the name of a folder beside it")
+            return modules
+
     @contextlib.contextmanager
-    def config_error_context(self) -> Iterator[None]:
-        """Turns an error in interpreting the config into a ValueError that names config.json."""
+    def config_error_context(self, name: str = "config.json") -> Iterator[None]:
+        """Turns an error in interpreting a config into a ValueError that names its file."""
         try:
             yield
         except KeyError as error:
-            raise ValueError(f"{self.path / 'config.json'}: {error} is missing; fetch the file again") from None
+            raise ValueError(f"{self.path / name}: {error} is missing; fetch the file again") from None
         except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
             if str(self.path) in str(error):
                 raise
-            raise ValueError(f"{self.path / 'config.json'}: {error}") from None
+            raise ValueError(f"{self.path / name}: {error}") from None
 
     @cached_property
     def processor_config(self) -> StoredConfig:

@@ -19,6 +19,9 @@ _ACTIVATIONS = {
     "silu": _in_float32(jax.nn.silu),
     "gelu": _in_float32(functools.partial(jax.nn.gelu, approximate=False)),
     "gelu_pytorch_tanh": _in_float32(functools.partial(jax.nn.gelu, approximate=True)),
+    "gelu_new": _in_float32(functools.partial(jax.nn.gelu, approximate=True)),
+    "relu": jax.nn.relu,
+    "tanh": _in_float32(jnp.tanh),
     "quick_gelu": _in_float32(lambda x: x * jax.nn.sigmoid(1.702 * x)),
 }
 

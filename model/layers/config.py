@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from meshserve.model.layers.cache_spec import CacheSpec
 from meshserve.model.layers.rope import Rope
 from meshserve.model.layers.weight import Placement
+from meshserve.model.pooling.config import PoolerConfig
 
 
 class MixerConfig(Protocol):
@@ -104,6 +105,11 @@ class DecoderConfig:
     embedding_scale: float = 1
     logit_cap: float | None = None
     overflows_float16: bool = False
+    # An embedder or a classifier has this in place of the head.
+    pooler: PoolerConfig | None = None
+
+    # Whether every token of a prompt sees every other, so that a prompt runs in one step.
+    is_encoder: ClassVar[bool] = False
 
     @property
     def num_layers(self) -> int:

@@ -13,7 +13,9 @@ from meshserve.model.layers.activations import activation
 from meshserve.model.layers.config import DecoderConfig
 from meshserve.model.layers.linear import Embedding, Linear
 from meshserve.model.layers.weight import Placement, WeightSlice
+from meshserve.model.loader.pooler_tensors import label_token_ids, with_classifier_from_head, with_dense_modules
 from meshserve.model.loader.unpacking import unpacked
+from meshserve.model.pooling.tasks import read_pooling_config
 from meshserve.model.quantization.config import ROW_SCALED_FP8, Quantization, find_quantization, read_quantization
 from meshserve.model.quantization.fp8 import Fp8Linear, Fp8Scheme
 from meshserve.model.text.decoder import Decoder
@@ -48,16 +50,29 @@ class Architecture:
     def stored_names(self, path: str, weight_slice: WeightSlice) -> list[str]:
         """Returns the names that a checkpoint may have for one slice of a weight."""
         *parents, leaf = path.split(".")
+        if (pooler := self.config.pooler) and path.startswith("pooler."):
+            return self.family.spellings(f"{pooler.dense[int(parents[-1])].name}.{leaf}")
         if weight_slice.module:
             parents[-1] = weight_slice.module
         # Of two tied tensors, either may be the one that was saved.
         tied = ["lm_head.weight"] if self.config.tied_head and path == "embed_tokens.weight" else []
         own = ".".join([*parents, leaf])
         names = [own] if _is_vision(path) else list(map(self.family.stored_name, (own, *tied)))
+        if pooler:
+            return [spelling for name in names for spelling in self.family.spellings(name)]
         return [spelling for name in names for spelling in self.vision.stored_names(name)] if self.vision else names
 
     def open_checkpoint(self, folder: ModelFolder, load_format: str, readers: Readers) -> Checkpoint:
-        return self.unpack(open_checkpoint(folder, load_format, readers))
+        if not (pooler := self.config.pooler):
+            return self.unpack(open_checkpoint(folder, load_format, readers))
+        # Before any weight is downloaded.
+        token_ids = label_token_ids(pooler, folder)
+        head_names = self.stored_names(
+            f"{'embed_tokens' if self.config.tied_head else 'lm_head'}.weight", WeightSlice(())
+        )
+        checkpoint = self.unpack(open_checkpoint(folder, load_format, readers))
+        checkpoint = with_dense_modules(checkpoint, pooler, folder, readers)
+        return with_classifier_from_head(checkpoint, pooler, ["lm_head.weight", *head_names], token_ids)
 
     def unpack(self, checkpoint: Checkpoint) -> Checkpoint:
         """The checkpoint with the tensors that `stored_names` names, where it packs them differently."""
@@ -141,6 +156,9 @@ def read_architecture(folder: ModelFolder, quantization: str | None = None) -> A
         if quantization not in (None, "fp8", found and found.method):
             raise ValueError(f"the model is not stored as {quantization}; leave quantization out, or set it to fp8")
         has_mtp_layer = bool(stored.get("num_nextn_predict_layers"))
-        architecture = Architecture(family.read_config(stored), family, vision, found, has_mtp_layer=has_mtp_layer)
+        config = family.read_config(stored)
+        if pooling := read_pooling_config(folder):
+            config = replace(config, pooler=pooling.pooler)
+        architecture = Architecture(config, family, vision, found, has_mtp_layer=has_mtp_layer)
         activation(architecture.config.activation)
         return architecture.quantized() if quantization else architecture

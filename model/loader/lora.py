@@ -20,6 +20,8 @@ def adaptable(model: Decoder | DecoderLayer) -> Iterator[tuple[str, Linear]]:
         for path, block in {model.mixer_name: model.mixer, "mlp": model.mlp}.items():
             yield from ((f"{path}.{name}", getattr(block, name)) for name in block.adaptable)
         return
+    if model.config.pooler:
+        return
     for number, layer in zip(model.span, model.own_layers, strict=True):
         yield from ((f"layers.{number}.{path}", linear) for path, linear in adaptable(layer))
     if model.head:

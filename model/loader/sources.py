@@ -64,7 +64,7 @@ def untie_if_different(
     """Unties the head if the checkpoint has one that differs from the embedding, as transformers does."""
     names = architecture.stored_names("embed_tokens.weight", WeightSlice(()))
     tied = [checkpoint.tensors[name] for name in names if name in checkpoint.tensors]
-    if len(tied) < 2 or tied[0].shape != tied[1].shape or len(tied[0].shape) != 2:
+    if architecture.config.pooler or len(tied) < 2 or tied[0].shape != tied[1].shape or len(tied[0].shape) != 2:
         return architecture
     # Training moves every row of a head, or at least those of the added tokens, which come last.
     rows = range(tied[0].shape[0])
@@ -81,7 +81,7 @@ def sample_digest(checkpoint: Checkpoint, readers: Readers) -> str:
     names = sorted(
         name
         for name in checkpoint.tensors
-        if re.search(r"layers\.\d+\.self_attn\.((v|qkv)_proj|kv_a_proj_with_mqa)\.weight$", name)
+        if re.search(r"layers\.\d+\.self_attn\.((v|qkv)_proj|kv_a_proj_with_mqa)\.weight$|self\.value\.weight$", name)
     )
     sampled = names[:: max(len(names) // 4, 1)]
     return checksum(b"".join(_read_rows(checkpoint.tensors[name], range(1), readers).tobytes() for name in sampled))

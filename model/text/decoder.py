@@ -10,12 +10,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from meshserve.model.layers.batch import Batch, PagedBatch
 from meshserve.model.layers.cache_layout import CacheLayout, CachePlace
-from meshserve.model.layers.cache_spec import LayerCache
+from meshserve.model.layers.cache_spec import CacheSpec, LayerCache
 from meshserve.model.layers.config import DecoderConfig, LayerConfig
 from meshserve.model.layers.linear import Embedding, Linear, LoRASlotIds
 from meshserve.model.layers.mixture import MixtureOfExperts
 from meshserve.model.layers.mlp import GatedMLP
 from meshserve.model.layers.norm import RMSNorm
+from meshserve.model.layers.pooler import Pooler
 from meshserve.model.layers.rope import Rotation
 from meshserve.model.layers.weight import Placement
 from meshserve.model.vision.encoder import ImageEncoder
@@ -113,16 +114,18 @@ class Decoder(nnx.Module):
         self.is_last = every_layer[-1] in self.span
         if vision and (fed := vision.width // config.hidden_size - 1) > len(self.span):
             raise ValueError(f"images are added to the first {fed} layers, which must be on the first pipeline stage")
-        self.cache_layout = CacheLayout.of([layer.mixer.cache_spec(placement) for layer in config.layers], self.span)
+        self.cache_layout = CacheLayout.of(self._cache_specs(), self.span)
         hidden = split(placement.mesh, "hidden", config.hidden_size)
         vocab = split(placement.mesh, "vocab", config.vocab_size)
-        has_table = self.is_first or (self.is_last and config.tied_head)
+        has_head = self.is_last and not config.pooler
+        has_table = self.is_first or (has_head and config.tied_head)
         self.embed_tokens = Embedding(hidden, vocab, placement) if has_table else None
         self.layers = nnx.List(
             self.layer_class(config.layers[n], config, placement) if n in self.span else None for n in every_layer
         )
-        self.norm = hidden_norm(config, placement) if self.is_last else None
-        self.lm_head = Linear(hidden, vocab, placement) if self.is_last and not config.tied_head else None
+        self.norm = hidden_norm(config, placement) if self.is_last and not config.is_encoder else None
+        self.lm_head = Linear(hidden, vocab, placement) if has_head and not config.tied_head else None
+        self.pooler = Pooler(config.pooler, placement) if self.is_last and config.pooler else None
 
     @property
     def own_layers(self) -> list[DecoderLayer]:
@@ -160,10 +163,13 @@ class Decoder(nnx.Module):
     @property
     def head(self) -> "Head | None":
         linear = self.lm_head or self.embed_tokens
-        return Head(linear, self.config.logit_cap) if linear and self.is_last else None
+        return Head(linear, self.config.logit_cap) if linear and self.is_last and not self.pooler else None
 
     def cache_shapes(self, num_pages: int, page_size: int, state_slots: int = 0) -> list[LayerCache]:
         return self.cache_layout.shapes(num_pages, page_size, state_slots, self.placement)
+
+    def _cache_specs(self) -> list[CacheSpec]:
+        return [layer.mixer.cache_spec(self.placement) for layer in self.config.layers]
 
 
 def run_layers(

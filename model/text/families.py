@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from meshserve.model.checkpoints.folder import StoredConfig
 from meshserve.model.layers.config import DecoderConfig
 from meshserve.model.text import (
+    bert,
     deepseek_v3,
     gemma2,
     gemma3,
@@ -24,6 +25,7 @@ from meshserve.model.text import (
     qwen_vl,
 )
 from meshserve.model.text.decoder import Decoder
+from meshserve.model.text.encoder import Encoder
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,13 @@ class Family:
     build: Callable[..., Decoder] = Decoder
     # Matches what its checkpoints hold as a matter of course, and the model does not read.
     ignored_tensors: str | None = None
+    # The names that a pooling model's checkpoint may have for a tensor. One that is saved with no head has no prefix.
+    spellings: Callable[[str], list[str]] = lambda name: list(dict.fromkeys((name, name.removeprefix("model."))))
 
 
 TEXT_FAMILIES = {
     "llama": Family(llama.read_config),
+    "bert": Family(bert.read_config, bert.stored_name, Encoder, bert.IGNORED_TENSORS, bert.spellings),
     "deepseek_v3": Family(deepseek_v3.read_config),
     "gemma2": Family(gemma2.read_config, gemma2.stored_name),
     "gemma3_text": Family(gemma3.read_config, gemma2.stored_name),
@@ -60,4 +65,5 @@ TEXT_FAMILIES = {
     "qwen3_moe": Family(qwen3_moe.read_config),
     "qwen3_vl_moe_text": Family(qwen_vl.read_qwen3_moe_config),
     "qwen3_vl_text": Family(qwen_vl.read_qwen3_config),
+    "xlm-roberta": Family(bert.read_roberta_config, bert.stored_name, Encoder, bert.IGNORED_TENSORS, bert.spellings),
 }

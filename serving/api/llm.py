@@ -19,9 +19,18 @@ from meshserve.serving.frontend.engine_client import EngineClient
 from meshserve.serving.frontend.inputs.adapters import AdapterCache, LoRARequest
 from meshserve.serving.frontend.inputs.requests import Prompt
 from meshserve.serving.frontend.outputs.generation import Generation
+from meshserve.serving.frontend.pooling import PoolingCall, PoolingRequest
 from meshserve.serving.protocol.engine_messages import NewWeights, Trace
 from meshserve.serving.protocol.errors import RequestError, error_param
 from meshserve.serving.protocol.outputs import RequestOutput
+from meshserve.serving.protocol.pooling import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    Output,
+    PoolingParams,
+    PoolingRequestOutput,
+    ScoringOutput,
+)
 from meshserve.serving.protocol.sampling_params import SamplingParams
 from meshserve.serving.tuning.examples import Examples, read_examples
 from meshserve.serving.util import checks
@@ -37,7 +46,7 @@ Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM(ShownAsTable):
-    """A loaded model that generates text in this process, as vLLM's `LLM` does. docs/python.md lists the arguments.
+    """A model that generates or embeds in this process, as vLLM's `LLM` does. docs/python.md lists the arguments.
 
     The engine has a thread of its own, or processes, so an interrupt cannot leave a step half done.
     """
@@ -111,6 +120,42 @@ class LLM(ShownAsTable):
             generations = self._prepare(listed, self._builder.prompt, sampling_params, lora_request)
         return self._client.generate(generations, streaming=True)
 
+    def embed(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Embeds the prompts as one batch. Each result has `outputs.embedding`."""
+        return self._pool(self._pooling(pooling_params, truncate_prompt_tokens).embed(_prompts(prompts)), use_tqdm)
+
+    def classify(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Classifies the prompts as one batch. Each result has `outputs.probs`."""
+        return self._pool(self._pooling(pooling_params, truncate_prompt_tokens).classify(_prompts(prompts)), use_tqdm)
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        chat_template: str | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Scores one query against each document, or each against its own. Each result has `outputs.score`."""
+        request = self._pooling(pooling_params, truncate_prompt_tokens)
+        return self._pool(request.score(queries, documents, chat_template), use_tqdm)
+
     def tune(
         self,
         examples: Examples,
@@ -128,6 +173,7 @@ class LLM(ShownAsTable):
         """
         from meshserve.serving.tuning.run import TuningRun
 
+        self._builder.require_generating()
         self._builder.config.require_tunable()
         for name in settings:
             checks.one_of("a setting of tune", name, [field.name for field in fields(TuningSettings)])
@@ -205,6 +251,20 @@ class LLM(ShownAsTable):
                 message = f"prompt {number}: {cause}" if len(inputs) > 1 else str(cause)
                 raise RequestError(message, cause.param, cause.code) from None
         return generations
+
+    def _pooling(self, params: PoolingParams | None, truncate_prompt_tokens: int | None) -> PoolingRequest:
+        if truncate_prompt_tokens is not None and isinstance(params, PoolingParams | None):
+            params = replace(params or PoolingParams(), truncate_prompt_tokens=truncate_prompt_tokens)
+        return PoolingRequest(self._builder, params, lambda: str(next(self._request_numbers)))
+
+    def _pool(self, call: PoolingCall[Output], use_tqdm: bool) -> list[PoolingRequestOutput[Output]]:
+        with (
+            progress_bar("Processing", len(call.generations), unit="input", disable=not use_tqdm) as bar,
+            contextlib.closing(self._client.generate(call.generations, streaming=False)) as stream,
+        ):
+            for _ in stream:
+                bar.update()
+        return call.results()
 
     def _run_to_end(self, generations: list[Generation], use_tqdm: bool) -> list[RequestOutput]:
         results = {}

@@ -92,7 +92,7 @@ class Metrics:
                     self._hits.inc(update.cached_tokens)
                 times.last_token = now
                 times.tokens += 1
-                generated += 1
+                generated += update.pooled is None
         self._generated.inc(generated)
 
     def finish(self, request_id: int, reason: str) -> None:

@@ -17,10 +17,13 @@ from meshserve.serving.config.server import ServerConfig
 from meshserve.serving.frontend.engine_client import EngineClient
 from meshserve.serving.frontend.inputs.conversation import ImageUrl, images_in, read_conversation
 from meshserve.serving.frontend.inputs.image_urls import is_inline
+from meshserve.serving.frontend.inputs.requests import RequestBuilder
 from meshserve.serving.frontend.outputs.generation import Generation
+from meshserve.serving.frontend.pooling import PoolingCall
 from meshserve.serving.protocol.engine_messages import EngineError
 from meshserve.serving.protocol.errors import RequestError
 from meshserve.serving.protocol.outputs import RequestOutput
+from meshserve.serving.protocol.pooling import Output, PoolingRequestOutput
 
 logger = logging.getLogger(__name__)
 
@@ -184,6 +187,23 @@ class Service:
             for generation in stream.generations:
                 for request in generation.requests:
                     self.metrics.finish(request.id, "abort")
+
+    async def pool(
+        self, inputs: int, prepare: Callable[[RequestBuilder], PoolingCall[Output]]
+    ) -> tuple[list[PoolingRequestOutput[Output]], int]:
+        """Runs a request to a pooling model as `generate` does. Returns its results and its prompts' tokens."""
+        if inputs > (most := self.config.max_num_queued_reqs):
+            raise RequestError(f"there are {inputs:,} inputs, but the limit is {most:,}")
+        calls = []
+
+        def generations(client: EngineClient) -> list[Generation]:
+            calls.append(prepare(client.builder))
+            return calls[0].generations
+
+        async with self.generate(generations, streaming=False, pool=None) as stream:
+            async for _ in stream:
+                pass
+        return await self.in_a_thread(None, calls[0].results), calls[0].prompt_tokens
 
     def check_size(self, samples: int, prompt_tokens: int = 0, image_bytes: int = 0) -> None:
         """Raises RequestError for a request that even an empty queue could not take."""

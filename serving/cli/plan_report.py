@@ -25,6 +25,8 @@ class PlanReport:
     """
 
     model: str
+    # "generate" or "pooling". A pooling model decodes nothing, so its tokens a second are zero.
+    runner: str
     device: str
     tensor_parallel_size: int
     pipeline_parallel_size: int
@@ -76,7 +78,12 @@ class PlanReport:
         lines += ["", "On each device of the tightest stage:" if stages > 1 else "On each device:"]
         lines += [f"  {name:16}{size / GIB:7.2f} GiB" for name, size in sizes.items()]
         lines.append("")
-        if self.fits:
+        if self.fits and self.runner == "pooling":
+            lines += [
+                f"Longest input:    {self.longest_context:,} tokens",
+                f"Concurrency:      {self.concurrency_at_max_model_len:,} of {self.max_model_len:,} tokens",
+            ]
+        elif self.fits:
             typical = f"of {self.typical_length:,} tokens"
             lines += [
                 f"Longest context:  {self.longest_context:,} tokens, of {self.kv_cache_tokens:,} in the cache",
@@ -112,6 +119,8 @@ def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
     def concurrency(length: int) -> int:
         if not plan.fits:
             return 0
+        if capacity.whole_prompts:
+            return min(capacity.max_step_tokens // length, capacity.max_sequences)
         return min(capacity.num_pages // capacity.pages_for(length, decoding=True), capacity.max_sequences)
 
     typical_length = min(_TYPICAL_LENGTH, capacity.max_model_len)
@@ -125,8 +134,10 @@ def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
         for stage, needs in zip(stages, plan.needs, strict=True)
     )
     assert device.bytes_per_second
+    decoding_bandwidth = device.bytes_per_second if plan.fits and not capacity.pools else 0
     return PlanReport(
         model=config.model,
+        runner="pooling" if capacity.pools else "generate",
         device=device.name,
         tensor_parallel_size=size,
         pipeline_parallel_size=len(stages),
@@ -150,10 +161,8 @@ def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
         typical_length=typical_length,
         concurrency_at_typical_length=replicas * streams,
         bandwidth_bytes_per_second=device.bytes_per_second,
-        tokens_per_second_one_stream=device.bytes_per_second / sum(weights_read(stage, 1) for stage in stages)
-        if plan.fits
-        else 0,
-        tokens_per_second_at_typical_length=replicas * batch * device.bytes_per_second / slowest,
+        tokens_per_second_one_stream=decoding_bandwidth / sum(weights_read(stage, 1) for stage in stages),
+        tokens_per_second_at_typical_length=replicas * batch * decoding_bandwidth / slowest,
         smallest_mesh=plan.smallest_mesh(whole_context=False),
         smallest_mesh_for_full_context=plan.smallest_mesh(whole_context=True),
     )

@@ -18,7 +18,7 @@ _OWN_SETTINGS = {
 }
 # Raised when hosts of one release number could no longer read each other's messages.
 _PROTOCOL = "2"
-_MODEL_FILES = "config.json", "preprocessor_config.json", "processor_config.json"
+_MODEL_FILES = "config.json", "preprocessor_config.json", "processor_config.json", "1_Pooling/config.json"
 
 
 def fingerprint_of(config: EngineConfig, folder: ModelFolder | None) -> dict[str, str]:

@@ -10,6 +10,7 @@ from typing import Any
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.readers import DEFAULT_TIMEOUT
 from meshserve.serving.config.options import check_options, option
+from meshserve.serving.config.pooling import TASKS, pooling_choices
 from meshserve.serving.config.speculation import SpeculativeConfig
 from meshserve.serving.config.vllm_arguments import IGNORED, UNSUPPORTED
 from meshserve.serving.util import checks
@@ -39,6 +40,13 @@ class EngineConfig:
     download_dir: str | None = option(None, "where hub files are kept (default: Hugging Face's cache)")
     hf_overrides: dict | None = option(None, "changes to config.json, as a JSON object")
     rope_scaling: dict | None = option(None, "short for the same key in hf_overrides")
+    runner: str = option(
+        "auto", "pooling embeds or classifies; auto goes by the model's files", choices=("auto", "generate", "pooling")
+    )
+    convert: str = option("auto", "what a pooling model is to do", choices=("auto", "none", "embed", "classify"))
+    task: str = option("auto", "the older spelling of runner and convert", choices=tuple(TASKS))
+    pooler_config: dict | None = option(None, "pooling_type, use_activation and dimensions, as a JSON object")
+    override_pooler_config: dict | None = option(None, "the older spelling of pooler_config")
     load_format: str = option(
         "auto",
         "auto takes what the model has; dummy makes random weights",
@@ -129,12 +137,17 @@ class EngineConfig:
         self.allowed_media_domains = tuple(checks.items("allowed_media_domains", self.allowed_media_domains))
         if not all(isinstance(host, str) for host in self.allowed_media_domains):
             raise ValueError("allowed_media_domains must be a list of host names")
+        _ = self.pooling_choices
         if self.speculation and self.pipeline_parallel_size > 1:
             raise ValueError("speculative_config does not work with pipeline_parallel_size above 1")
 
     @property
     def speculation(self) -> SpeculativeConfig | None:
         return SpeculativeConfig.read(self.speculative_config) if self.speculative_config else None
+
+    @property
+    def pooling_choices(self) -> dict[str, Any]:
+        return pooling_choices(self.runner, self.convert, self.task, self.pooler_config or self.override_pooler_config)
 
     @property
     def fp8_cache(self) -> bool:
@@ -170,6 +183,7 @@ class EngineConfig:
     def open_folder(self, *, config_only: bool = False) -> ModelFolder:
         """Opens the model's local or hub folder, with the overrides applied to its configs."""
         folder = ModelFolder(self.model, self.revision, self.download_dir, self.load_timeout, config_only=config_only)
+        folder.pooling_choices.update(self.pooling_choices)
         if self.hf_overrides:
             folder.config.override(self.hf_overrides)
         if self.rope_scaling:

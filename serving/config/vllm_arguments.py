@@ -25,6 +25,5 @@ IGNORED = *IGNORED_SWITCHES, *IGNORED_VALUES
 # Ignoring these would change answers, or who can reach them. Each has the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("logits_processors", "middleware", "reasoning_parser", "uds"), ()),
-    **{"runner": ("auto", "generate"), "task": ("auto", "generate"), "scheduling_policy": ("fcfs",)},
-    **{"cpu_offload_gb": (0,), "allowed_local_media_path": ("",)},
+    **{"scheduling_policy": ("fcfs",), "cpu_offload_gb": (0,), "allowed_local_media_path": ("",)},
 }

@@ -50,7 +50,8 @@ class Engine:
         self._span = span
         # In a pipeline, and after a draft, a sequence's next token has to come from the host.
         fast_path = runner.capacity.stages == 1 and not config.speculation
-        self._scheduler = Scheduler(runner.capacity, prefix_caching=config.enable_prefix_caching, fast_path=fast_path)
+        prefix_caching = config.enable_prefix_caching and not runner.capacity.computes_every_token
+        self._scheduler = Scheduler(runner.capacity, prefix_caching=prefix_caching, fast_path=fast_path)
         self._speculator = make_speculator(runner, self._scheduler, config)
         self._structured = StructuredOutputManager(runner.vocab_size, commands.put, self._fail)
         # Both oldest first.
@@ -91,6 +92,10 @@ class Engine:
                 updates = self._update()
             with self._span("sample"):
                 self._in_flight.append((batch, self._runner.sample(batch, self._structured.masks_for(batch))))
+            if self._runner.capacity.pools:
+                # They need no further step, so the next one can have their slots and pages.
+                for chunk in (chunk for chunk in batch.chunks if chunk.samples):
+                    self._scheduler.remove(chunk.sequence.request.id)
         if len(self._in_flight) >= (max(stages, 2) if batch.tokens else 1):
             updates += self._update()
         return self._report(updates)
@@ -143,6 +148,8 @@ class Engine:
                 batch.decodes, output.decoded_ids, self._fast_path_tokens
             )
         ]
+        for sequence, vector in output.pooled:
+            updates.append(TokenUpdate(sequence.request.id, 0, "stop", None, sequence.cached_tokens or 0, None, vector))
         for sequence, token_id, logprobs in output.sampled_tokens:
             if sequence.ended:
                 # It was aborted, or stopped at an earlier token, after this one had been scheduled.

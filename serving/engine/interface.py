@@ -25,6 +25,8 @@ class StepOutput(NamedTuple):
     prompt_tokens: list[TokenResult]
     # One for each chunk that samples, and one more for each draft token that was accepted.
     sampled_tokens: list[TokenResult]
+    # For a pooling model instead, the vector of each prompt that has ended.
+    pooled: tuple[tuple[Sequence, np.ndarray], ...] = ()
 
 
 class StepFuture(Protocol):

@@ -44,6 +44,15 @@ class PromptImage(NamedTuple):
     grid: tuple[int, int] | None = None
 
 
+class PoolingSpans(NamedTuple):
+    """Where the parts of a pooling model's prompt begin."""
+
+    # The tokens before this position are not pooled.
+    first_pooled: int
+    # An encoder's tokens are of its second type from here on, as those of a pair's second text are.
+    second_type: int
+
+
 @dataclass(frozen=True)
 class TokenRequest:
     """One sample of one prompt, already checked against the engine's limits."""
@@ -63,6 +72,8 @@ class TokenRequest:
     images: tuple[PromptImage, ...] = ()
     # Crosses the boundary without its layers, which the engine has been sent once.
     adapter: Adapter | None = None
+    # Set for a pooling model, which gives one vector and no tokens.
+    pooling: PoolingSpans | None = None
 
 
 class TokenLogprobs(NamedTuple):
@@ -76,7 +87,7 @@ class TokenLogprobs(NamedTuple):
 
 
 class TokenUpdate(NamedTuple):
-    """One new token of one request."""
+    """One new token of one request, or a pooling model's whole result."""
 
     request_id: int
     token_id: int
@@ -86,6 +97,8 @@ class TokenUpdate(NamedTuple):
     cached_tokens: int
     # For every prompt token but the first. Comes with a request's first token.
     prompt_logprobs: list[TokenLogprobs] | None
+    # The pooler's vector, in float32. The token id then means nothing.
+    pooled: np.ndarray | None = None
 
 
 class Submit(NamedTuple):

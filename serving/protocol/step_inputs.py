@@ -61,6 +61,9 @@ class SampleInput(NamedTuple):
     """The logits to compute and the tokens to sample after a forward pass."""
 
     batches: list[LogitsBatch]
+    # For a pooling model instead, the step's size and the fields of `PooledRows`, one below another.
+    size: int = 0
+    pooled_rows: np.ndarray | None = None
 
 
 class SamplerOutput(NamedTuple):
@@ -69,6 +72,8 @@ class SamplerOutput(NamedTuple):
     token_ids: Any
     # The columns of `Logprobs`, or none.
     logprobs: list[Any]
+    # A pooling model's vectors, for which there are no tokens.
+    pooled: Any = None
 
 
 class StepResult(NamedTuple):

@@ -18,10 +18,20 @@ from meshserve.serving.frontend.inputs.conversation import read_conversation
 from meshserve.serving.frontend.inputs.images import listed_images
 from meshserve.serving.protocol.errors import RequestError
 from meshserve.serving.protocol.outputs import RequestOutput
+from meshserve.serving.protocol.pooling import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingParams,
+    PoolingRequestOutput,
+    ScoringOutput,
+    listed_texts,
+)
 from meshserve.serving.protocol.sampling_params import SamplingParams
 
 # Text, what `LLM.generate` takes as one prompt, or a conversation.
 Input = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+# What `LLM.embed` takes.
+Inputs = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
 
 
 class Client:
@@ -59,8 +69,7 @@ class Client:
     ) -> RequestOutput:
         """Completes one prompt or answers one conversation. `model` names one of the server's adapters."""
         request = _request(prompt, sampling_params, request_id, model)
-        with _python_errors():
-            response = self._stub.Generate(request, timeout=timeout, metadata=self._metadata)
+        response = self._call(self._stub.Generate, request, timeout)
         return wire.result_from_wire(response, request.prompt or None, list(response.prompt_token_ids))
 
     def stream(
@@ -83,6 +92,36 @@ class Client:
                     yield wire.result_from_wire(response, request.prompt or None, prompt_token_ids)
         finally:
             call.cancel()
+
+    def embed(
+        self, prompts: Inputs, pooling_params: PoolingParams | None = None, *, timeout: float | None = None
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Embeds one input or several."""
+        response = self._call(self._stub.Embed, _pooling_request(prompts, pooling_params), timeout)
+        return wire.pooled_from_wire(response, EmbeddingOutput)
+
+    def classify(
+        self, prompts: Inputs, pooling_params: PoolingParams | None = None, *, timeout: float | None = None
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Classifies one input or several."""
+        response = self._call(self._stub.Classify, _pooling_request(prompts, pooling_params), timeout)
+        return wire.pooled_from_wire(response, ClassificationOutput)
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        pooling_params: PoolingParams | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Scores one query against each document, or each query against its own."""
+        request = pb.ScoreRequest(
+            queries=listed_texts("queries", queries),
+            documents=listed_texts("documents", documents),
+            pooling=wire.pooling_params_to_wire(pooling_params),
+        )
+        return wire.pooled_from_wire(self._call(self._stub.Score, request, timeout), lambda it: ScoringOutput(it[0]))
 
     def abort(self, request_id: str) -> bool:
         """Ends the requests with this id, and returns whether any was running."""
@@ -115,6 +154,10 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _call(self, method: Any, request: Any, timeout: float | None) -> Any:
+        with _python_errors():
+            return method(request, timeout=timeout, metadata=self._metadata)
+
 
 def _request(
     prompt: Input, params: SamplingParams | None, request_id: str | None, model: str | None
@@ -126,6 +169,15 @@ def _request(
         raise RequestError(
             f'a prompt must be a string, {{"prompt_token_ids": [...]}} or a conversation: {error}', "prompt"
         ) from None
+
+
+def _pooling_request(prompts: Inputs, params: PoolingParams | None) -> pb.PoolingRequest:
+    try:
+        listed = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        inputs = [pb.PoolingInput(**({"prompt": each} if isinstance(each, str) else each)) for each in listed]
+    except TypeError as error:
+        raise RequestError(f'an input must be a string or {{"prompt_token_ids": [...]}}: {error}', "prompts") from None
+    return pb.PoolingRequest(inputs=inputs, pooling=wire.pooling_params_to_wire(params))
 
 
 def _prompt_fields(prompt: Input) -> dict[str, Any]:

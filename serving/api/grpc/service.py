@@ -17,6 +17,7 @@ from meshserve.serving.api.service import IMAGES, MAX_REQUEST_ID, SCHEMAS, URLS,
 from meshserve.serving.frontend.engine_client import EngineClient
 from meshserve.serving.frontend.inputs.image_urls import is_inline
 from meshserve.serving.frontend.outputs.generation import Generation
+from meshserve.serving.frontend.pooling import PoolingCall, PoolingRequest
 from meshserve.serving.protocol.engine_messages import EngineError
 from meshserve.serving.protocol.errors import RequestError
 
@@ -38,6 +39,18 @@ class GenerateService(generate_pb2_grpc.GenerateServiceServicer):
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         await self._respond(request, context, context.write, streaming=True)
+
+    async def Embed(self, request: pb.PoolingRequest, context: ServicerContext) -> pb.PoolingResponse:
+        inputs = wire.pooling_inputs_from_wire
+        return await self._pool(request, context, len(request.inputs), lambda it: it.embed(inputs(request)))
+
+    async def Classify(self, request: pb.PoolingRequest, context: ServicerContext) -> pb.PoolingResponse:
+        inputs = wire.pooling_inputs_from_wire
+        return await self._pool(request, context, len(request.inputs), lambda it: it.classify(inputs(request)))
+
+    async def Score(self, request: pb.ScoreRequest, context: ServicerContext) -> pb.PoolingResponse:
+        documents = request.documents
+        return await self._pool(request, context, len(documents), lambda it: it.score(request.queries, documents))
 
     async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
         async with _errors_as_statuses(context):
@@ -65,6 +78,22 @@ class GenerateService(generate_pb2_grpc.GenerateServiceServicer):
             waiting_sequences=load.waiting,
             adapters=self._service.adapters,
         )
+
+    async def _pool(
+        self,
+        request: pb.PoolingRequest | pb.ScoreRequest,
+        context: ServicerContext,
+        inputs: int,
+        prepare: Callable[[PoolingRequest], PoolingCall[Any]],
+    ) -> pb.PoolingResponse:
+        async with _errors_as_statuses(context):
+            request_id = _request_id(request.request_id)
+            params = wire.pooling_params_from_wire(request.pooling)
+            results, _ = await self._service.pool(
+                inputs, lambda builder: prepare(PoolingRequest(builder, params, lambda: request_id))
+            )
+        outputs = await self._service.in_a_thread(None, list, map(wire.pooled_to_wire, results))
+        return pb.PoolingResponse(request_id=request_id, outputs=outputs)
 
     async def _respond(
         self,
@@ -132,14 +161,19 @@ def _pool_for(request: pb.GenerateRequest) -> str | None:
     return SCHEMAS if request.sampling.HasField("structured_outputs") else None
 
 
+def _request_id(given: str) -> str:
+    if len(given) > MAX_REQUEST_ID:
+        raise RequestError(f"request_id is longer than {MAX_REQUEST_ID} characters", "request_id")
+    return given or uuid.uuid4().hex
+
+
 def _prepare(client: EngineClient, request: pb.GenerateRequest, adapter: Adapter | None) -> list[Generation]:
     given = [name for name in ("prompt", "prompt_token_ids", "messages") if getattr(request, name)]
     if not given:
         raise RequestError("the prompt is empty: set one of prompt, prompt_token_ids and messages", "prompt")
     if len(given) > 1:
         raise RequestError(f"set only one of {' and '.join(given)}", given[0])
-    if len(request.request_id) > MAX_REQUEST_ID:
-        raise RequestError(f"request_id is longer than {MAX_REQUEST_ID} characters", "request_id")
+    request_id = _request_id(request.request_id)
     builder = client.builder
     params = wire.params_from_wire(request.sampling, builder.model_defaults)
     if request.messages:
@@ -151,4 +185,4 @@ def _prepare(client: EngineClient, request: pb.GenerateRequest, adapter: Adapter
             {given[0]: getattr(request, given[0]), "multi_modal_data": {"image": [*request.images]}}
         )
     prompt = prompt._replace(cache_salt=request.cache_salt, adapter=adapter)
-    return [client.prepare(request.request_id or uuid.uuid4().hex, prompt, params)]
+    return [client.prepare(request_id, prompt, params)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from meshserve.proto import generate_pb2 as pb
@@ -10,6 +10,7 @@ from meshserve.serving.frontend.inputs.conversation import ImageUrl
 from meshserve.serving.frontend.inputs.images import decoded
 from meshserve.serving.protocol.errors import RequestError
 from meshserve.serving.protocol.outputs import CompletionOutput, Logprob, RequestOutput
+from meshserve.serving.protocol.pooling import Output, PoolingParams, PoolingRequestOutput
 from meshserve.serving.protocol.sampling_params import SamplingParams, checked_copy
 from meshserve.serving.protocol.structured_outputs import StructuredOutputsParams
 
@@ -75,6 +76,38 @@ def result_from_wire(message: pb.GenerateResponse, prompt: str | None, prompt_to
         finished=message.finished,
         num_cached_tokens=message.usage.cached_tokens,
     )
+
+
+def pooling_params_to_wire(params: PoolingParams | None) -> pb.PoolingParams:
+    fields = dataclasses.asdict(dataclasses.replace(params or PoolingParams()))
+    del fields["normalize"]
+    return pb.PoolingParams(**fields)
+
+
+def pooling_params_from_wire(message: pb.PoolingParams) -> PoolingParams:
+    return PoolingParams(**_set_fields(message))
+
+
+def pooling_inputs_from_wire(message: pb.PoolingRequest) -> list[dict[str, Any]]:
+    return list(map(_set_fields, message.inputs))
+
+
+def pooled_to_wire(result: PoolingRequestOutput[Any]) -> pb.PoolingOutput:
+    (values,) = vars(result.outputs).values()
+    return pb.PoolingOutput(
+        values=values if isinstance(values, list) else [values],
+        prompt_token_ids=result.prompt_token_ids,
+        cached_tokens=result.num_cached_tokens,
+    )
+
+
+def pooled_from_wire(
+    message: pb.PoolingResponse, output: Callable[[list[float]], Output]
+) -> list[PoolingRequestOutput[Output]]:
+    return [
+        PoolingRequestOutput(message.request_id, output([*each.values]), [*each.prompt_token_ids], each.cached_tokens)
+        for each in message.outputs
+    ]
 
 
 def _set_fields(message: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 import meshserve
+from meshserve.serving.api.openai import pooling
 from meshserve.serving.api.openai.bodies import Body, DetokenizeBody, TokenizeBody
 from meshserve.serving.api.openai.chat import chat_completions, render
 from meshserve.serving.api.openai.completions import completions
@@ -58,6 +59,7 @@ def make_app(service: Service) -> FastAPI:
 
     app.post("/v1/completions")(completions)
     app.post("/v1/chat/completions")(chat_completions)
+    app.include_router(pooling.router)
 
     @app.get("/v1/models")
     async def models() -> Response:

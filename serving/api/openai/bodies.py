@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt
 
 from meshserve.serving.api.service import MAX_REQUEST_ID
 
@@ -142,3 +142,47 @@ class DetokenizeBody(Body):
     """A request for the text of token ids."""
 
     tokens: list[StrictInt]
+
+
+class PoolingBody(Body):
+    """What the requests to a model that embeds or classifies have in common."""
+
+    truncate_prompt_tokens: int | None = None
+    use_activation: bool | None = Field(
+        None, validation_alias=AliasChoices("use_activation", "normalize", "activation")
+    )
+    dimensions: int | None = None
+    prompt_name: str | None = None
+    request_id: str | None = Field(None, max_length=MAX_REQUEST_ID)
+
+
+class ClassifyBody(PoolingBody):
+    """A request for the classes of one or more inputs."""
+
+    input: Any = Field(description="A string, a list of token ids, or a list of either.")
+    add_special_tokens: bool | None = None
+
+
+class EmbeddingBody(ClassifyBody):
+    """A request for the embeddings of one or more inputs."""
+
+    encoding_format: Literal["float", "base64"] | None = None
+    # Of the numbers in base64. Any other value would be read back as different numbers.
+    embed_dtype: Literal["float32"] | None = None
+    endianness: Literal["native", "little"] | None = None
+
+
+class ScoreBody(PoolingBody):
+    """A request to score one query against each document, or each query against its own."""
+
+    queries: Any = Field(validation_alias=AliasChoices("queries", "text_1", "data_1"))
+    documents: Any = Field(validation_alias=AliasChoices("documents", "items", "text_2", "data_2"))
+
+
+class RerankBody(PoolingBody):
+    """A request to sort documents by their scores for a query, as in Cohere's and Jina's APIs."""
+
+    query: str
+    documents: list[Any]
+    top_n: int | None = Field(None, ge=0)
+    return_documents: bool | None = None

@@ -40,7 +40,7 @@ class Completions(RequestHandler):
         defaults = {"max_tokens": None if "max_tokens" in body.model_fields_set else 16}
         params = self._params(client, {}, defaults, logprobs=body.logprobs, **echoed)
         self._sampling = params
-        inputs = _prompts(body.prompt)
+        inputs = listed_prompts("prompt", body.prompt)
         with error_param("prompt", prefix=False):
             self.service.check_size(len(inputs) * params.n)
         with error_param("prompt"):
@@ -90,8 +90,9 @@ class Completions(RequestHandler):
                 writer.offset = len(text)
 
 
-def _prompts(prompt: Any) -> list[Any]:
-    listed = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+def listed_prompts(name: str, given: Any) -> list[Any]:
+    """OpenAI's `prompt` or `input`, as a list of the prompts that `LLM` takes."""
+    listed = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
     if not all(isinstance(each, str | list) for each in listed):
-        raise RequestError("prompt must be a string, a list of token ids, or a list of either", "prompt")
+        raise RequestError(f"{name} must be a string, a list of token ids, or a list of either", name)
     return [each if isinstance(each, str) else {"prompt_token_ids": each} for each in listed]

@@ -6,7 +6,7 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 from typing import Any, ClassVar
 
 from starlette.responses import Response
@@ -50,7 +50,7 @@ class RequestHandler(Response, ABC):
     def __init__(self, body: GenerationBody, service: Service) -> None:
         super().__init__()
         self._adapter = service.adapter_for(body.model)
-        service.ready()
+        service.ready().builder.require_generating()
         self.service = service
         self._request = body
         self.streaming = bool(body.stream)
@@ -90,13 +90,7 @@ class RequestHandler(Response, ABC):
         return {**self._envelope, "choices": choices, "usage": self._usage}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The body has been read, so the only message still to come is the disconnect.
-        tasks = [asyncio.ensure_future(work) for work in (self._respond(scope, receive, send), receive())]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
+        await until_disconnect(self._respond(scope, receive, send), receive)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         pool = self._image_pool or (SCHEMAS if self._structured_outputs else None)
@@ -192,6 +186,17 @@ class RequestHandler(Response, ABC):
                 raise
             with error_param(name):
                 raise
+
+
+async def until_disconnect(respond: Awaitable[None], receive: Receive) -> None:
+    """Runs `respond`, and cancels it if the client goes away."""
+    # The body has been read, so the only message still to come is the disconnect.
+    tasks = [asyncio.ensure_future(work) for work in (respond, receive())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _events(chunks: Iterable[Any]) -> bytes:

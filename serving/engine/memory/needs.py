@@ -12,7 +12,7 @@ from meshserve.kernels_pallas.fp8.interface import FP8
 from meshserve.model.layers.delta_net import GatedDeltaNet
 from meshserve.model.layers.experts import Experts
 from meshserve.model.layers.latent_attention import LatentAttention
-from meshserve.model.layers.mlp import GatedMLP
+from meshserve.model.layers.mlp import GatedMLP, PlainMLP
 from meshserve.model.loader.lora import declare_loras
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.engine.memory.devices import GIB, Device
@@ -71,13 +71,17 @@ def _working_bytes(model: Decoder, capacity: Capacity) -> int:
     config = model.config
     rows = capacity.max_rows
     tokens = capacity.max_step_tokens
-    all_logits = rows * config.vocab_size * 4 * model.is_last
+    all_logits = rows * config.vocab_size * 4 * bool(model.head)
     page_tables = len(capacity.windows) * rows * cdiv(capacity.max_model_len, capacity.page_size) * 4
     hidden = tokens * config.hidden_size * model.placement.dtype.itemsize
     state = 2 * all_logits + page_tables + hidden + bytes_per_device(feature_table(model, capacity))
 
     # The multiples here and below are fitted to XLA's memory analysis, which a test holds them to.
     sampling = all_logits // model.placement.mesh.size + 13 * all_logits // 4
+    if model.pooler:
+        pooled = rows * len(model.pooler.config.modes) * config.hidden_size * 4
+        state += pooled
+        sampling = 2 * pooled + 2 * tokens * config.hidden_size * 4
     return state + max(_prefill_bytes(model, tokens), _encoder_bytes(model, capacity), sampling)
 
 
@@ -107,6 +111,8 @@ def _prefill_bytes(model: Decoder, tokens: int) -> int:
         if isinstance(module, Experts | GatedMLP):
             copies = module.config.per_token if isinstance(module, Experts) else 1
             widths += [3 * copies * module.down_proj.inputs.width + 4 * hidden, 2 * copies * hidden]
+        elif isinstance(module, PlainMLP):
+            widths.append(2 * module.fc2.inputs.width + 6 * hidden)
         elif isinstance(module, LatentAttention):
             widths.append(4 * module.heads.width * module.head_dim + 4 * hidden)
         elif isinstance(module, GatedDeltaNet):

@@ -31,6 +31,9 @@ _CPU_CACHE_BYTES = 2 * GIB
 _SMALL_CARD_BYTES = 20 * GIB
 _LARGE_CARD_BYTES = 64 * GIB
 _SHORT_SEQUENCE_TOKENS = 512
+# An encoder is small and has no decodes to hold up, so its steps are larger.
+_ENCODER_CPU_STEP_TOKENS = 1024
+_ENCODER_GPU_STEP_TOKENS = 8192
 # However small the batch, many conversations may take turns, and each wants its snapshots.
 _FEWEST_STATES_WANTED = 64
 # CUDA and NCCL need the rest of a card.
@@ -50,6 +53,9 @@ def choose_dtype(requested: str, architecture: Architecture, stored: StoredConfi
     if device.capability is None:
         # A CPU has no faster arithmetic.
         return jnp.dtype("float32")
+    if architecture.config.is_encoder and _saved_as(stored) != "bfloat16":
+        # Its norms keep the activations small, and an embedding gains from the three further bits.
+        return jnp.dtype("float16")
     if overflows:
         return jnp.dtype("bfloat16" if device.capability >= (8, 0) else "float32")
     return jnp.dtype("bfloat16" if device.capability >= (8, 0) and _saved_as(stored) != "float16" else "float16")
@@ -79,6 +85,8 @@ def read_draft(config: EngineConfig, folder: ModelFolder | None, served: Archite
         draft = read_architecture(folder, config.speculation.quantization)
     if draft.vision:
         raise ValueError("the draft model in speculative_config must be a text model")
+    if draft.config.pooler:
+        raise ValueError("the draft model in speculative_config must be one that generates")
     if abs(draft.config.vocab_size - served.config.vocab_size) > _VOCABULARY_PADDING:
         raise ValueError(
             f"the draft model has {draft.config.vocab_size:,} tokens and the served one {served.config.vocab_size:,}; "
@@ -150,6 +158,10 @@ class MemoryPlan:
     def num_pages(self) -> int:
         if self._given_pages is not None:
             return self._given_pages
+        if (requested := self._requested).whole_prompts:
+            # An encoder holds pages only for one step. The scheduler keeps one spare for each sequence.
+            one_step = cdiv(requested.max_step_tokens, requested.page_size) + 2 * requested.max_sequences
+            return one_step if self._spare_pages is None else min(one_step, self._spare_pages)
         if self._spare_pages is None:
             raise ValueError("JAX's allocator does not report this GPU's memory; set kv_cache_memory_bytes")
         if self._default_cache_bytes:
@@ -324,9 +336,15 @@ def _requested_capacity(
 ) -> Capacity:
     max_step_tokens = config.max_num_batched_tokens or max(512 if device.is_cpu else 2048, max_sequences)
     longest = model.config.max_positions
-    max_model_len = config.max_model_len or longest
+    pooler = model.config.pooler
+    if pooler and (config.enable_lora or config.speculation):
+        raise ValueError("enable_lora and speculative_config do not work with a model that embeds or classifies")
+    max_model_len = config.max_model_len or min(longest, (pooler and pooler.usual_length) or longest)
     if max_model_len > longest:
         raise ValueError(f"max_model_len is {max_model_len:,}, but the model's context is {longest:,} tokens")
+    if model.config.is_encoder:
+        usual = _ENCODER_CPU_STEP_TOKENS if device.is_cpu else _ENCODER_GPU_STEP_TOKENS
+        max_step_tokens = max(config.max_num_batched_tokens or usual, max_model_len)
     max_sequences = min(max_sequences, max_step_tokens)
     ropes = model.config.ropes
     short_context = max(rope.short.max_positions if rope.short else 0 for rope in ropes)
@@ -342,6 +360,9 @@ def _requested_capacity(
         has_experts=model.config.has_experts,
         has_mrope=bool(architecture.vision) and any(rope.axes for rope in ropes),
         short_context=short_context if short_context < max_model_len else 0,
+        pools=bool(pooler),
+        computes_every_token=model.config.is_encoder or bool(pooler and pooler.reads_every_token),
+        whole_prompts=model.config.is_encoder,
     )
     if architecture.vision is None:
         return capacity

@@ -42,6 +42,12 @@ class Capacity:
     # Zero without LoRA.
     adapter_slots: int = 0
     adapter_rank: int = 0
+    # Whether prompts are pooled, and nothing is generated.
+    pools: bool = False
+    # Whether the model or its pooler needs all of a prompt's tokens, so that none can come from the prefix cache.
+    computes_every_token: bool = False
+    # Whether a prompt's tokens all see each other, and so must be in one step.
+    whole_prompts: bool = False
     # These three decide the sizes that steps are padded to.
     on_gpu: bool = False
     native_kernels: bool = False
@@ -93,6 +99,8 @@ class Capacity:
 
     @property
     def decode_sizes(self) -> list[int]:
+        if self.pools:
+            return []
         if not self.on_gpu:
             return self.logits_sizes
         first = step_sizes.GPU_DECODE_WITH_EXPERTS if self.has_experts else step_sizes.GPU_DECODE

@@ -234,6 +234,8 @@ class Scheduler:
 
     def _furthest(self, batch: SchedulerOutput, sequence: Sequence) -> int:
         """The position at which the sequence's next chunk ends."""
+        if self._capacity.whole_prompts:
+            return sequence.length
         total = min(batch.tokens + sequence.length - sequence.computed, self._capacity.max_step_tokens)
         is_last = not (self._waiting and self._free_slots)
         end = sequence.computed + (self._cut_to_size(batch, sequence, total) if is_last else total) - batch.tokens
@@ -277,6 +279,8 @@ class Scheduler:
     def _admit(self, batch: SchedulerOutput, sequence: Sequence) -> bool:
         if sequence.in_flight or sequence.length >= sequence.final_length:
             # It was just preempted, and cannot be recomputed before its last token is known, or needs no more.
+            return False
+        if self._capacity.whole_prompts and batch.tokens + sequence.length > self._capacity.max_step_tokens:
             return False
         holds_image = batch.tokens + self._capacity.whole_image_tokens <= self._capacity.max_step_tokens
         if sequence.request.images and not (holds_image and self._tiles.has_room(batch.images)):

@@ -35,6 +35,8 @@ class Buckets:
 
     def _is_decode(self, batch: SchedulerOutput) -> bool:
         capacity = self._capacity
+        if capacity.pools:
+            return False
         # A GPU's decode kernel writes the cache as it reads it, and a new request may share a page being filled.
         if batch.tokens > capacity.max_rows or (capacity.on_gpu and batch.admitted):
             return False

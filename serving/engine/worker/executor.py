@@ -68,17 +68,19 @@ class Executor:
         with self._progress.dispatch():
             self._process_group.broadcast(inputs)
             outputs = [last.sample(rows) for rows in inputs.batches] if last else []
+            if last and inputs.pooled_rows is not None:
+                outputs = [last.pool(inputs.size, inputs.pooled_rows)]
         # Started now, the copies do not queue behind the next step.
         for output in outputs:
-            for array in (output.token_ids, *output.logprobs):
-                if not isinstance(array, np.ndarray):
+            for array in (output.token_ids, *output.logprobs, output.pooled):
+                if isinstance(array, jax.Array):
                     array.copy_to_host_async()
 
         def wait() -> list[SamplerOutput]:
             if not outputs:
                 # Or a long prompt would be queued whole.
                 jax.block_until_ready(finished)
-            read = [SamplerOutput(np.asarray(ids), list(map(np.asarray, logprobs))) for ids, logprobs in outputs]
+            read = jax.tree.map(np.asarray, outputs)
             if self._reporter:
                 read = self._process_group.send_to_leader(read, self._reporter)
             self._progress.finish_step()

@@ -12,6 +12,7 @@ from meshserve.kernels_pallas.attention.interface import PagedRows
 from meshserve.kernels_pallas.delta.interface import StateRows
 from meshserve.model.layers.batch import PagedBatch
 from meshserve.model.text.decoder import Decoder, ImageFeatures, LayerInputs, run_layers
+from meshserve.model.text.encoder import Encoder
 from meshserve.serving.engine.scheduler.capacity import Capacity
 from meshserve.serving.engine.worker.packing import ON_DEVICE, TEXT, StepFields, StepLayout
 from meshserve.serving.engine.worker.shapes import ModelState, StageSpec
@@ -68,6 +69,8 @@ def before_layers(
     if model.is_first:
         x, extras = _embedded(model, fields, source, state.features)
     assert x is not None
+    if isinstance(model, Encoder) and model.embeddings:
+        x = model.embeddings(x, fields.token_ids, fields.positions, fields.token_types)
     if platform(spec.mesh) == "cpu":
         # Padding that starts as zeros stays so in every layer, and the native matmuls skip it.
         x = jnp.where(fields.token_slots[:, None] < capacity.max_sequences, x, 0)
@@ -86,9 +89,9 @@ def _state_rows(fields: StepFields) -> StateRows:
 
 def after_layers(state: ModelState, model: Decoder, x: Array) -> tuple[ModelState, Array]:
     """Returns the next stage's input. The last stage keeps its hidden states, and returns something to wait for."""
-    if not (model.norm and state.hidden is not None):
+    if state.hidden is None:
         return state, x
-    hidden = lax.dynamic_update_slice(state.hidden, model.norm(x), (0, 0))
+    hidden = lax.dynamic_update_slice(state.hidden, model.norm(x) if model.norm else x, (0, 0))
     return state._replace(hidden=hidden), hidden[0, 0]
 
 

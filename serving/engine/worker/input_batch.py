@@ -33,7 +33,7 @@ class InputBatch:
         # The first row after the pages, which is that of the state slots to read if there are any.
         self._further = _PAGES + layout.groups
         self._new_page_rows = slice(_PAGES, self._further + layout.state_slots)
-        rows = self._new_page_rows.stop + layout.rope_inputs + layout.lookaheads
+        rows = self._new_page_rows.stop + layout.rope_inputs + layout.lookaheads + layout.token_types
         self._next = np.zeros((rows, capacity.max_sequences), np.int32)
         self._advance = np.zeros((len(self._next), 1), np.int32)
         self._advance[[_POSITION, _CONTEXT_LEN]] = 1
@@ -108,7 +108,9 @@ def _template(capacity: Capacity, step: str, size: int) -> _Template:
     blank[fields.query_starts] = np.arange(layout.rows + 1)
     context_lens = fields.context_lens if step == "decode" else unused
     adapters = fields.adapters if layout.has_adapters else unused
-    rest = np.concatenate([fields.token_pages, fields.state_slots, fields.rope_inputs, fields.lookaheads])
+    rest = np.concatenate(
+        [fields.token_pages, fields.state_slots, fields.rope_inputs, fields.lookaheads, fields.token_types]
+    )
     table = np.stack(
         [fields.token_ids, fields.positions, context_lens, fields.token_slots, adapters, *rest.reshape(-1, size)]
     )

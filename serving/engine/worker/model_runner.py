@@ -6,14 +6,15 @@ import numpy as np
 
 from meshserve.model.loader.architecture import Architecture
 from meshserve.serving.constraints.masks import allowing_all
-from meshserve.serving.engine.interface import Masks
+from meshserve.serving.engine.interface import Masks, StepFuture
 from meshserve.serving.engine.scheduler.capacity import Capacity
 from meshserve.serving.engine.scheduler.output import Chunk, SchedulerOutput
 from meshserve.serving.engine.worker import settings
 from meshserve.serving.engine.worker.buckets import Buckets
 from meshserve.serving.engine.worker.executor import Executor
 from meshserve.serving.engine.worker.input_batch import InputBatch
-from meshserve.serving.engine.worker.results import PendingStep, Row
+from meshserve.serving.engine.worker.packing import StepLayout
+from meshserve.serving.engine.worker.results import PendingPooling, PendingStep, Row
 from meshserve.serving.protocol.engine_messages import PromptImage, Task
 from meshserve.serving.protocol.step_inputs import ForwardInput, LogitsBatch, SampleInput, SlotSetup, TileBatch
 
@@ -53,7 +54,9 @@ class ModelRunner:
             ForwardInput(self._steps, step, size, packed, setups, tiles, batch.adapters, self.executor.is_draft)
         )
 
-    def sample(self, batch: SchedulerOutput, masks: Masks) -> PendingStep:
+    def sample(self, batch: SchedulerOutput, masks: Masks) -> StepFuture:
+        if self.capacity.pools:
+            return self._pool(batch)
         sampled, prompt = logits_rows(batch, masks)
         most = self.capacity.max_rows
         prompt_batches = [prompt[first : first + most] for first in range(0, len(prompt), most)]
@@ -65,6 +68,16 @@ class ModelRunner:
 
     def run_task(self, task: Task) -> str | None:
         return self.executor.run_task(task)
+
+    def _pool(self, batch: SchedulerOutput) -> PendingPooling:
+        step, size = self._buckets.for_step(batch)
+        rows = [(self._no_slot, 0, 0, 0)] * StepLayout.of(step, size, self.capacity).rows
+        for number, chunk in enumerate(batch.chunks):
+            spans = chunk.sequence.request.pooling
+            assert spans
+            rows[number] = chunk.slot, chunk.start, chunk.end, spans.first_pooled
+        packed = np.ascontiguousarray(np.array(rows, np.int32).T)
+        return PendingPooling(self.executor.sample(SampleInput([], size, packed)), batch.chunks)
 
     def _set_up_slot(self, chunk: Chunk) -> SlotSetup:
         sequence = chunk.sequence

@@ -23,8 +23,10 @@ class StepFields(NamedTuple):
     state_slots: Any
     # M-RoPE's three offsets for each token in turn, or longrope's mark of a long sequence, or empty.
     rope_inputs: Any
-    # Empty unless an image's tokens see each other.
+    # Empty unless an image's tokens see each other, or an encoder's.
     lookaheads: Any
+    # Empty but for an encoder.
+    token_types: Any
     # Empty for a text model.
     feature_rows: Any
     # Empty without LoRA.
@@ -39,11 +41,12 @@ class StepLayout(NamedTuple):
 
     tokens: int
     rows: int
-    # These four count the numbers that each token has.
+    # These five count the numbers that each token has.
     groups: int
     state_slots: int
     rope_inputs: int
     lookaheads: int
+    token_types: int
     has_images: bool
     has_adapters: bool
 
@@ -57,7 +60,8 @@ class StepLayout(NamedTuple):
             groups=len(capacity.windows),
             state_slots=2 if capacity.state_slots else 0,
             rope_inputs=3 if capacity.has_mrope else min(capacity.short_context, 1),
-            lookaheads=min(capacity.whole_image_tokens, 1),
+            lookaheads=int(capacity.whole_image_tokens > 0 or capacity.whole_prompts),
+            token_types=int(capacity.whole_prompts),
             has_images=capacity.tile_features > 0,
             has_adapters=capacity.adapter_slots > 0,
         )
@@ -71,7 +75,7 @@ class StepLayout(NamedTuple):
 
     @property
     def _offsets(self) -> list[int]:
-        by_model = self.groups, self.state_slots, self.rope_inputs, self.lookaheads, self.has_images, self.has_adapters
-        sizes = [self.tokens * count for count in (1, 1, 1, *by_model)]
+        by_model = self.groups, self.state_slots, self.rope_inputs, self.lookaheads, self.token_types
+        sizes = [self.tokens * count for count in (1, 1, 1, *by_model, self.has_images, self.has_adapters)]
         sizes += [self.rows, self.rows, self.rows + 1]
         return [0, *itertools.accumulate(sizes)]

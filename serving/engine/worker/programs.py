@@ -42,7 +42,9 @@ def compile_all(spec: StageSpec, buckets: Buckets) -> dict[ProgramKey, Program]:
     sizes: dict[str, list[Any]] = {"prefill": buckets.tokens, "decode": buckets.decode_rows, "set_pages": [None]}
     if spec.model.is_first:
         sizes["encode"] = buckets.tiles
-    if spec.model.is_last:
+    if spec.model.pooler:
+        sizes["pool"] = buckets.tokens
+    elif spec.model.is_last:
         sizes |= dict.fromkeys(("compute_logits", "sample", "logprobs"), buckets.rows) | {"set_history": [None]}
     keys = [(name, size) for name in sizes for size in sizes[name]]
     programs = {}

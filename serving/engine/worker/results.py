@@ -1,4 +1,4 @@
-"""Reads a dispatched step's arrays back as tokens and logprobs."""
+"""Reads a dispatched step's arrays back as tokens and logprobs, or as pooled vectors."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,6 +29,19 @@ class PendingStep(NamedTuple):
         decoded = outputs[-1].token_ids[: self.decodes].tolist() if self.decodes else []
         sampled = _results(self.sampled_rows, outputs[-1], "logprobs", self.decodes) if self.sampled_rows else []
         return StepOutput(decoded, prompt, accepted(self.sampled_rows, sampled) if self.has_drafts else sampled)
+
+
+class PendingPooling(NamedTuple):
+    """A pooling model's step in flight, which has a row for each chunk."""
+
+    wait: Callable[[], list[SamplerOutput]]
+    chunks: list[Chunk]
+
+    def result(self) -> StepOutput:
+        (output,) = self.wait()
+        rows = zip(self.chunks, output.pooled, strict=False)
+        # Copied, so that one result does not keep its whole step's alive.
+        return StepOutput([], [], [], tuple((chunk.sequence, vector.copy()) for chunk, vector in rows if chunk.samples))
 
 
 def _results(rows: list[Row], output: SamplerOutput, setting: str, first: int = 0) -> list[TokenResult]:

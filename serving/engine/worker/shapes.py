@@ -39,6 +39,8 @@ class DeviceState(NamedTuple):
     # Lets a step be dispatched before the host has seen the tokens that it starts from.
     last_tokens: Int[Array, " slots"] | None
     history: History | None
+    # In their place for a pooling model, what it has pooled of each prompt's earlier chunks.
+    pooled: Float[Array, "slots modes hidden"] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +80,9 @@ class StageSpec:
         )
         if not is_last:
             return DeviceState(model_state, None, None)
+        if pooler := self.model.config.pooler:
+            pooled = self.array(slots, len(pooler.modes), self.model.config.hidden_size, dtype=jnp.float32)
+            return DeviceState(model_state, None, None, pooled)
         history = History(self.array(slots, self.vocab_size), self.array(slots, self.vocab_size, dtype=jnp.float32))
         return DeviceState(model_state, self.array(slots), history)
 

@@ -2,7 +2,7 @@
 
 `prefill` and `decode` run the model and leave hidden states behind. `compute_logits` turns the ones that matter into
 logits and their likeliest tokens; `sample` and `logprobs` follow only if a request needs them. `encode` comes first
-in a step that meets new tiles of an image.
+in a step that meets new tiles of an image. A pooling model has only `prefill`, and then `pool`.
 """
 
 from collections.abc import Callable
@@ -17,10 +17,12 @@ from jax.stages import Lowered
 from jaxtyping import Array, Float
 
 from meshserve.kernels_pallas.cpu.matmul import cpu_argmax
+from meshserve.model.layers.pooler import PooledRows
 from meshserve.serving.constraints.masks import mask_words
 from meshserve.serving.engine.worker import sampler
 from meshserve.serving.engine.worker.forward import forward, input_shapes
 from meshserve.serving.engine.worker.lowering import lower
+from meshserve.serving.engine.worker.packing import StepLayout
 from meshserve.serving.engine.worker.sampler import History, Logprobs
 from meshserve.serving.engine.worker.settings import SETTING_NAMES
 from meshserve.serving.engine.worker.shapes import ModelState, StageSpec
@@ -75,9 +77,20 @@ def _lower_compute_logits(spec: StageSpec, rows: int) -> Lowered:
         token_ids = argmax(jnp.where(in_vocabulary, logits, -jnp.inf)).astype(jnp.int32)
         return last_tokens.at[slots].set(token_ids, mode="drop"), token_ids, logits
 
-    state, last_tokens, _ = spec.state
+    state, last_tokens, *_ = spec.state
     gives = last_tokens, spec.array(rows), spec.logits(rows)
     return lower(compute_logits, last_tokens, shapes, state.hidden, spec.array(3, rows), gives=gives)
+
+
+def _lower_pool(spec: StageSpec, tokens: int) -> Lowered:
+    shapes, structure = jax.tree.flatten(spec.model.pooler)
+
+    def pool(partials: Array, weights: list[Array], hidden: Array, packed: Array) -> tuple[Array, Array]:
+        return jax.tree.unflatten(structure, weights)(hidden[:tokens], PooledRows(*packed), partials)
+
+    partials = spec.state.pooled
+    packed = spec.array(len(PooledRows._fields), StepLayout.of("prefill", tokens, spec.capacity).rows)
+    return lower(pool, partials, shapes, spec.state.model.hidden, packed, gives=(spec.array(), partials))
 
 
 def _lower_sample(spec: StageSpec, rows: int) -> Lowered:
@@ -131,6 +144,7 @@ _LOWERINGS: dict[str, Callable[..., Lowered]] = {
     "decode": partial(_lower_forward, "decode"),
     "encode": _lower_encode,
     "compute_logits": _lower_compute_logits,
+    "pool": _lower_pool,
     "sample": _lower_sample,
     "logprobs": _lower_logprobs,
     "set_pages": lambda spec: _lower_set_row(spec, spec.state.model.page_tables),

@@ -1,4 +1,4 @@
-"""The inputs that only some models have for each token: slots of state, rope's further positions and lookaheads."""
+"""The inputs that only some models have for each token: slots of state, rope's positions, lookaheads and types."""
 
 import numpy as np
 
@@ -20,6 +20,8 @@ def further_inputs(chunk: Chunk, capacity: Capacity) -> np.ndarray:
         rows.append(np.full_like(positions, chunk.sequence.is_long))
     if capacity.whole_image_tokens:
         rows.append(_lookaheads(images, positions))
+    if capacity.whole_prompts and (spans := chunk.sequence.request.pooling):
+        rows += [chunk.end - 1 - positions, positions >= spans.second_type]
     return np.array(rows, np.int32)
 
 

@@ -37,12 +37,13 @@ class Worker:
         self._model_state = _zeros(shapes.model._replace(caches=[]))._replace(caches=shapes.model.caches)
         self._last_tokens = _zeros(shapes.last_tokens)
         self._history = _zeros(shapes.history)
+        self._pooled = _zeros(shapes.pooled)
         # By size, masks that allow everything, which stay on the devices.
         self._no_masks: dict[int, Array] = {}
 
     @property
     def state(self) -> DeviceState:
-        return DeviceState(self._model_state, self._last_tokens, self._history)
+        return DeviceState(self._model_state, self._last_tokens, self._history, self._pooled)
 
     def program(self, name: str, size: int | None = None) -> Program:
         """Returns a program, which is compiled at its first use."""
@@ -92,6 +93,12 @@ class Worker:
         logprobs = self.program("logprobs", size)(logits, token_ids) if batch.wants_logprobs else ()
         return SamplerOutput(token_ids, [*logprobs])
 
+    def pool(self, size: int, rows: np.ndarray) -> SamplerOutput:
+        """Pools the last forward pass, which had this size."""
+        hidden = self._model_state.hidden
+        vectors, self._pooled = self.program("pool", size)(self._pooled, self._head_weights, hidden, rows)
+        return SamplerOutput(None, [], vectors)
+
     def replace_weights(self, new: Iterable[dict[str, Array]]) -> None:
         """Swaps in new weights one at a time, so that the devices never hold the model twice."""
         arrays = arrays_of(self._model)
@@ -122,7 +129,7 @@ class Worker:
     def _flatten_weights(self) -> None:
         model = with_loras(self._model, self._adapters.loras)
         self.weights = jax.tree.leaves(model)
-        self._head_weights = jax.tree.leaves(model.head)
+        self._head_weights = jax.tree.leaves(model.pooler or model.head)
         self._vision_weights = jax.tree.leaves(model.vision)
 
     def _set_up_slot(self, setup: SlotSetup) -> None:

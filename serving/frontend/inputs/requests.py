@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from meshserve.helpers import one_line
 from meshserve.model.adapters.adapter import Adapter
 from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.pooling.tasks import read_pooling_config
 from meshserve.model.vision.families import read_vision_config
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.constraints.grammars import Grammars, grammar_text
@@ -19,7 +20,14 @@ from meshserve.serving.frontend.inputs.conversation import images_in, read_conve
 from meshserve.serving.frontend.inputs.image_prompts import ImagePrompts
 from meshserve.serving.frontend.inputs.images import listed_images
 from meshserve.serving.frontend.inputs.tokenizer import Tokenizer
-from meshserve.serving.protocol.engine_messages import Constraints, EngineInfo, PromptImage, TokenRequest, Vocabulary
+from meshserve.serving.protocol.engine_messages import (
+    Constraints,
+    EngineInfo,
+    PoolingSpans,
+    PromptImage,
+    TokenRequest,
+    Vocabulary,
+)
 from meshserve.serving.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError, error_param
 from meshserve.serving.protocol.sampling_params import SamplingParams, checked_copy
 from meshserve.serving.util import checks
@@ -28,6 +36,7 @@ from meshserve.serving.util import checks
 _MODEL_DEFAULTS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
 _MODEL_DEFAULTS["max_new_tokens"] = "max_tokens"
 _PROMPT_FIELDS = {"prompt", "prompt_token_ids", "multi_modal_data", "multi_modal_uuids", "cache_salt"}
+_NO_SAMPLING = SamplingParams(temperature=0, max_tokens=0)
 
 
 class RawPrompt(NamedTuple):
@@ -49,6 +58,7 @@ class Prompt(NamedTuple):
     cache_salt: str | None = None
     images: tuple[PromptImage, ...] = ()
     adapter: Adapter | None = None
+    pooling: PoolingSpans | None = None
 
 
 class Settings(NamedTuple):
@@ -73,6 +83,7 @@ class RequestBuilder:
         self.tokenizer = tokenizer
         self.info = info
         self.config = config
+        self.pooling = read_pooling_config(folder)
         vision = read_vision_config(folder)
         self._images = ImagePrompts(vision.tiling, tokenizer, config, info) if vision else None
         ends = _eos_token_ids(folder, tokenizer, vision.tiling.end_of_turn if vision else None)
@@ -90,14 +101,15 @@ class RequestBuilder:
 
         `keep_last` cuts it to that many tokens.
         """
-        raw = prompt if isinstance(prompt, RawPrompt) else self._read(prompt)
+        raw = prompt if isinstance(prompt, RawPrompt) else self.read(prompt)
         if raw.token_ids is None and not raw.text:
             raise RequestError("the prompt is empty", "prompt")
         limit = None if keep_last else self.info.max_model_len
-        return self._checked(self.tokenized(raw, limit, add_special_tokens=add_special_tokens), keep_last)
+        return self.checked(self.tokenized(raw, limit, add_special_tokens=add_special_tokens), keep_last)
 
     def chat(self, messages: Any, **template_options: Any) -> Prompt:
         """Renders, tokenizes and checks a conversation."""
+        self.require_generating()
         return self.prompt(self.render_chat(messages, **template_options), add_special_tokens=False)
 
     def render_chat(self, messages: Any, **template_options: Any) -> RawPrompt:
@@ -130,6 +142,7 @@ class RequestBuilder:
 
     def settings(self, params: SamplingParams) -> Settings:
         """Checks sampling settings against the model, and compiles their grammar."""
+        self.require_generating()
         params = checked_copy(params)
         self._check_params(params)
         if params.structured_outputs:
@@ -147,9 +160,7 @@ class RequestBuilder:
             raise self._too_long(prompt)
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        salt = hashlib.sha256(ascii(prompt.cache_salt).encode()).digest()[:16] if prompt.cache_salt else b""
-        if prompt.adapter:
-            salt = hashlib.sha256(prompt.adapter.digest + salt).digest()[:16]
+        salt = _cache_salt(prompt)
         shared = TokenRequest(
             0, prompt.token_ids, params, 0, max_tokens, stop_ids, constraints, salt, prompt.images, prompt.adapter
         )
@@ -157,6 +168,17 @@ class RequestBuilder:
             dataclasses.replace(shared, id=next(self._ids), params=sample, seed=_sample_seed(seed, index))
             for index, sample in enumerate([params] + [later_params] * (params.n - 1))
         ]
+
+    def pooling_request(self, prompt: Prompt) -> TokenRequest:
+        """The engine's request for a pooling model's prompt."""
+        salt = _cache_salt(prompt)
+        return TokenRequest(
+            next(self._ids), prompt.token_ids, _NO_SAMPLING, 0, 0, frozenset(), None, salt, pooling=prompt.pooling
+        )
+
+    def require_generating(self) -> None:
+        if self.pooling:
+            raise RequestError(f"this model does not generate text; use {self.pooling.task}, score or rerank", "model")
 
     def require_tokenizer(self, purpose: str = "text", param: str | None = None) -> Tokenizer:
         if self.tokenizer is None:
@@ -191,7 +213,8 @@ class RequestBuilder:
         allowed = list(params.allowed_token_ids or ())
         return Constraints(grammar, allowed or None, banned) if grammar or allowed or banned else None
 
-    def _read(self, prompt: Any) -> RawPrompt:
+    def read(self, prompt: Any) -> RawPrompt:
+        """Takes apart a string, {"prompt": ...} or {"prompt_token_ids": ...}."""
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if isinstance(fields, Mapping) and "mm_processor_kwargs" in fields:
             raise RequestError(
@@ -218,7 +241,8 @@ class RequestBuilder:
             raise RequestError("this model takes no images")
         return self._images
 
-    def _checked(self, prompt: Prompt, keep_last: int | None) -> Prompt:
+    def checked(self, prompt: Prompt, keep_last: int | None = None) -> Prompt:
+        """The prompt, once its tokens are known to be the model's and to fit."""
         if keep_last and len(prompt.token_ids) > keep_last:
             if prompt.images:
                 raise RequestError(
@@ -270,6 +294,11 @@ def _eos_token_ids(folder: ModelFolder, tokenizer: Tokenizer | None, end_of_turn
     if tokenizer and end_of_turn:
         candidates.append(tokenizer.backend.token_to_id(end_of_turn))
     return [checks.integer("eos_token_id", token) for token in candidates if token is not None]
+
+
+def _cache_salt(prompt: Prompt) -> bytes:
+    salt = hashlib.sha256(ascii(prompt.cache_salt).encode()).digest()[:16] if prompt.cache_salt else b""
+    return hashlib.sha256(prompt.adapter.digest + salt).digest()[:16] if prompt.adapter else salt
 
 
 def _sample_seed(seed: int, index: int) -> int:

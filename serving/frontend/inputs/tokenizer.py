@@ -3,11 +3,13 @@
 import copy
 import functools
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from tokenizers import Encoding
 
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.text_files import read_json_object, read_text
@@ -65,20 +67,22 @@ class Tokenizer:
 
     def encode(self, text: str, max_tokens: int | None, *, add_special_tokens: bool) -> list[int]:
         """Tokenizes a text. One that is too long to fit in `max_tokens` by its length alone is refused first."""
-        if len(text) > MAX_CHARACTERS:
-            raise RequestError(
-                f"the prompt has {len(text):,} characters, but the limit is {MAX_CHARACTERS:,}", "prompt"
-            )
         if max_tokens and len(text) > max_tokens and len(text) > max_tokens * self._longest_token:
             message = f"the prompt has {len(text):,} characters, too many for max_model_len of {max_tokens:,}"
             raise RequestError(message, "prompt", CONTEXT_LENGTH_EXCEEDED)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            message = f"the prompt is not valid Unicode: character {error.start} is a lone surrogate"
-            raise RequestError(message, "prompt") from None
-        # The batch form lets other threads run.
-        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return self.encode_all([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_all(self, inputs: Sequence[str | tuple[str, str]], *, add_special_tokens: bool) -> list[Encoding]:
+        """Tokenizes texts or pairs of texts, while other threads run."""
+        for each in inputs:
+            for text in (each,) if isinstance(each, str) else each:
+                _check_text(text)
+        return self.backend.encode_batch_fast(inputs, add_special_tokens=add_special_tokens)
+
+    @property
+    def gives_token_types(self) -> bool:
+        """Whether transformers would tell the model which text of a pair each token is from."""
+        return "token_type_ids" in self.pretrained.model_input_names
 
     def render_chat(
         self, conversation: list[dict[str, Any]], image_marker: str | None, /, **template_options: Any
@@ -135,6 +139,16 @@ class Tokenizer:
     @cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.backend.get_vocab()))
+
+
+def _check_text(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise RequestError(f"the prompt has {len(text):,} characters, but the limit is {MAX_CHARACTERS:,}", "prompt")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        message = f"the prompt is not valid Unicode: character {error.start} is a lone surrogate"
+        raise RequestError(message, "prompt") from None
 
 
 def _read_template(file: Path) -> str:

@@ -15,7 +15,7 @@ from meshserve.helpers import one_line
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.text_files import read_text
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model")
 # Those that transformers may read for a tokenizer.
 _TEXT_FILE = re.compile(
     r"(config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|merges\.txt|.*\.jinja"

@@ -26,7 +26,7 @@ class Completion:
     def add(self, update: TokenUpdate) -> CompletionOutput:
         """The delta that a new token makes."""
         if not self._request.max_tokens:
-            return self.end("length")
+            return self.end("length" if update.pooled is None else "stop")
         self._generated += 1
         finish_reason = update.finish_reason
         stopped_by_token = finish_reason == "stop" and update.token_id in self._request.stop_token_ids

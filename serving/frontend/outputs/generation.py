@@ -4,6 +4,8 @@ import copy
 from collections import defaultdict, deque
 from collections.abc import Callable
 
+import numpy as np
+
 from meshserve.serving.frontend.inputs.requests import Prompt
 from meshserve.serving.frontend.inputs.tokenizer import Tokenizer
 from meshserve.serving.frontend.outputs.completion import Completion, join, logprob_entry
@@ -27,7 +29,9 @@ class Generation:
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         # They come first in a stream, whichever sample does.
         self._awaits_prompt_logprobs = requests[0].params.prompt_logprobs is not None
-        self._cached_tokens = 0
+        self.cached_tokens = 0
+        # A pooling model's vector, which it gives in place of tokens.
+        self.pooled: np.ndarray | None = None
         self._error: Exception | None = None
         self._wake: Callable[[Generation], object] = lambda _: None
         self._streaming = False
@@ -40,7 +44,8 @@ class Generation:
     def add(self, update: TokenUpdate) -> bool:
         """Takes in a token from the engine, and returns whether its sample has finished."""
         if update.cached_tokens and update.request_id == self.requests[0].id:
-            self._cached_tokens = update.cached_tokens
+            self.cached_tokens = update.cached_tokens
+        self.pooled = update.pooled
         if update.prompt_logprobs is not None:
             self._prompt_logprobs = [
                 None,
@@ -80,7 +85,7 @@ class Generation:
         finished = self._finishes_taken == len(self.requests)
         text = self.prompt.text
         token_ids = self.prompt.token_ids
-        return RequestOutput(self.request_id, text, token_ids, prompt_logprobs, outputs, finished, self._cached_tokens)
+        return RequestOutput(self.request_id, text, token_ids, prompt_logprobs, outputs, finished, self.cached_tokens)
 
     def _add_delta(self, request_id: int, delta: CompletionOutput) -> None:
         self._deltas.append(delta)

@@ -15,7 +15,13 @@ from tests.gpu_targets import TARGETS, needs_cuda_compiler
 
 pytest.importorskip("jax", minversion="0.11")
 
-from meshserve.kernels_pallas.attention.cases import Case, random_extras, random_store_case, store_case_before, store_error
+from meshserve.kernels_pallas.attention.cases import (
+    Case,
+    random_extras,
+    random_store_case,
+    store_case_before,
+    store_error,
+)
 from meshserve.kernels_pallas.fp8.interface import FP8
 from meshserve.kernels_pallas.mosaic import MosaicAttention, Tiling
 from meshserve.kernels_pallas.mosaic.attention.merge import SLOTS_PER_STEP
