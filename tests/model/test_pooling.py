@@ -84,7 +84,7 @@ def test_a_reranker_can_be_made_of_two_tokens_as_in_vllm(open_llm, tiny_model, t
 
 
 def test_plan_counts_an_encoder_and_its_pooler(tiny_model):
-    report = plan_report(EngineConfig(model=tiny_model("bert_embedder"), dtype="float32"), "H100")
+    report = plan_report(EngineConfig(model=tiny_model("bert_embedder"), dtype="float32"), "h100-80gb")
     stored = sum(file.stat().st_size for file in tiny_model("bert_embedder").rglob("*.safetensors"))
     assert (report.runner, report.fits, report.max_model_len) == ("pooling", True, MAX_LENGTH)
     assert report.weight_bytes == pytest.approx(stored, rel=0.1)
