@@ -51,7 +51,7 @@ def random_delta_case(
     reads = np.zeros(len(counts), np.int32)
     reads[real] = np.choose(np.arange(len(real)) % 3, [slots[0], slots.size, slots[1]])
     writes = np.full(total, slots.size, np.int32)
-    for number, row in enumerate(real):
+    for number, row in enumerate(real.tolist()):
         writes[starts[row] + counts[row] // 4] = slots[2, number]
         writes[starts[row] + counts[row] - 1] = slots[0, number]
 

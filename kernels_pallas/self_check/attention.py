@@ -38,7 +38,7 @@ _LONGEST_WINDOW = 8192
 _SMALLEST_BUCKET = 32
 
 # A layer's sinks and lookaheads, by name, if it has them.
-Extras = dict[str, jax.Array]
+Extras = dict[str, Any]
 
 
 class AttentionShape(NamedTuple):
@@ -165,12 +165,12 @@ def _in_two_layers(layer: Callable[..., Any]) -> Callable[..., list[Any]]:
     """
     traced_once = jax.jit(layer)
 
-    def both(case: Case | StoreCase, *rest: Any) -> list[Any]:
+    def both(case: Any, *rest: Any) -> list[Any]:
         result = traced_once(case, *rest)
         first, *others = case
         # A real dependence, since the two share counters and so must not overlap. XLA drops a barrier too early.
         negated = jnp.where(jnp.isnan(jax.tree.leaves(result)[0].ravel()[0]), first, -first)
-        return [result, traced_once(case._make([negated, *others]), *rest)]
+        return [result, traced_once(type(case)(negated, *others), *rest)]
 
     return both
 

@@ -50,7 +50,7 @@ def with_classifier_from_head(
 def label_token_ids(pooler: PoolerConfig, folder: ModelFolder) -> list[int]:
     """The ids of the classifier's tokens. Raises ValueError for one that the model lacks."""
     file = folder.path / "tokenizer.json"
-    vocabulary: dict[str | int, int] = {}
+    vocabulary: dict[str, int] = {}
     if any(isinstance(token, str) for token in pooler.label_tokens):
         try:
             vocabulary = tokenizers.Tokenizer.from_str(read_text(file)).get_vocab()

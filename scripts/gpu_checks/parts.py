@@ -8,7 +8,7 @@ from gpu_checks.task import Task
 from meshserve.kernels_pallas.tuning_table import CardTuning
 
 DEFAULT_PARTS = (
-    *("kernels", "answers", "fp8", "experts", "skinny_matmul", "self_check", "sanitizer"),
+    *("kernels", "answers", "recent_kernels", "fp8", "experts", "skinny_matmul", "self_check", "sanitizer"),
     *("first_start", "streams", "kernel_speed"),
     "sweep",
 )
@@ -21,6 +21,12 @@ _LAYERS: dict[str, dict[str, Any]] = {
     "head size 64": {"heads": 9, "kv_heads": 3, "head_dim": 64, "dtype": "float16", "page_size": 32},
     "head size 96, FP8 cache": {"heads": 4, "kv_heads": 4, "head_dim": 96, "fp8_cache": True, "window": 300},
     "head size 256": {"heads": 8, "kv_heads": 4, "head_dim": 256, "dtype": "float16", "window": 1000, "soft_cap": 2.0},
+}
+_RECENT_LAYERS: dict[str, dict[str, Any]] = {
+    "latent": {"heads": 16, "kv_heads": 1, "head_dim": 576, "latent_size": 512},
+    "head size 512": {"heads": 16, "kv_heads": 2, "head_dim": 512},
+    "bidirectional images": {"heads": 16, "kv_heads": 8, "head_dim": 256, "window": 1024, "bidirectional_images": True},
+    "sinks": {"heads": 64, "kv_heads": 8, "head_dim": 64, "window": 128, "has_sinks": True},
 }
 _KERNELS = "fused decode", "separate decode", "prefill"
 _SCALES = "row", "block"
@@ -67,6 +73,7 @@ def stages(card: dict[str, Any], tuning: CardTuning, tiny: bool) -> list[Stage]:
     return [
         Stage(few(_attention_tasks(card), 2), seconds=50, gib_each=3),
         Stage([*few(answers), *few(self_checks), *matmuls], seconds=60, gib_each=5),
+        Stage(few(_recent_tasks(), 2), seconds=40, gib_each=3),
         Stage(few(_sanitizer_tasks(tiny)), seconds=35, gib_each=6),
         Stage([_task("first_start", "", "engine:start")], seconds=75),
         Stage([_task("ready", "", "engine:start")], seconds=25),
@@ -87,6 +94,17 @@ def _attention_tasks(card: dict[str, Any]) -> list[Task]:
         for name, layer in _LAYERS.items()
         for kernel in _KERNELS
     ]
+
+
+def _recent_tasks() -> list[Task]:
+    """The attention of DeepSeek, Gemma and gpt-oss, and Qwen3.5's delta rule."""
+    attention = [
+        _task("recent_kernels", f"{kernel}, {name}", "kernels:attention", kernel=kernel, **layer)
+        for name, layer in _RECENT_LAYERS.items()
+        for kernel in _KERNELS
+        if (kernel, name) != ("fused decode", "latent")
+    ]
+    return [*attention, _task("recent_kernels", "delta rule", "kernels:delta_rule")]
 
 
 def _sanitizer_tasks(tiny: bool) -> list[Task]:

@@ -87,6 +87,10 @@ def test_the_image_token_is_the_tokenizers_where_the_config_disagrees(open_llm):
         assert_matches(run_cases(llm, cases), cases)
 
 
+def test_smolvlm2_is_idefics3_by_another_name(tiny_model):
+    assert_same_bits(load(tiny_model("idefics3"), overrides={"model_type": "smolvlm"}), load(tiny_model("idefics3")))
+
+
 @pytest.mark.slow
 def test_smolvlm():
     (case,) = reference_cases("smolvlm")

@@ -57,10 +57,12 @@ def _case(prompt, whole, logprobs, sampling):
 def image_case(model, prompt, inputs, new_tokens):
     """`inputs` makes the model's arguments from token ids. Each token is a whole pass, so no cache is involved."""
     whole = list(prompt)
+    rows = []
     for _ in range(new_tokens):
-        logprobs = model(**inputs(whole)).logits[0].log_softmax(-1)
-        whole.append(int(logprobs[-1].argmax()))
-    return _case(prompt, torch.tensor(whole), logprobs, {})
+        # Each position keeps its first result, since longrope changes the earlier ones as the sequence grows.
+        rows += model(**inputs(whole)).logits[0, len(rows) :].log_softmax(-1)
+        whole.append(int(rows[-1].argmax()))
+    return _case(prompt, torch.tensor(whole), torch.stack(rows), {})
 
 
 def _rounded(values):

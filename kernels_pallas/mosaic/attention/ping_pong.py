@@ -1,4 +1,4 @@
-"""The barriers between the two warpgroups of a thread block: ping-pong on the tensor cores, or around shared queries."""
+"""The barriers between a thread block's two warpgroups: ping-pong on the tensor cores, or around shared queries."""
 
 from dataclasses import dataclass
 

@@ -20,7 +20,7 @@ from meshserve.kernels_pallas.mosaic.spec import Ref, Scalar, lane_kernel
 # The tile of a state that the threads hold between them with one register each, of four neighbours.
 TILE_ROWS = 8
 STRIP_COLUMNS = 64
-# Even an idle block takes time to launch, and most of a prefill step's rows are idle. Past this many, one takes several.
+# Even an idle block takes time to launch, and most of a prefill step's rows are idle. So one may take several.
 MOST_WORKERS = 64
 
 # Each warp has whole columns, so that a sum over the keys' channels needs no shared memory.
@@ -96,7 +96,8 @@ def _take_row(
     def take_token(token: Scalar, state: State) -> State:
         query = down_columns(tokens.queries, token)
         key = down_columns(tokens.keys, token)
-        value = plgpu.load(tokens.values.at[token, head, columns], layout=_STATE.reduce(0), optimized=False)
+        values: Ref = tokens.values
+        value = plgpu.load(values.at[token, head, columns], layout=_STATE.reduce(0), optimized=False)
         write = writes[token]
         state *= jnp.exp(tokens.log_decays[token, head])
         update = tokens.strengths[token, head] * (value - (key * state).sum(axis=0))

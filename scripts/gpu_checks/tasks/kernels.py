@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import jax
@@ -24,6 +24,7 @@ from meshserve.kernels_pallas.self_check.attention import (
     store_checks,
 )
 from meshserve.kernels_pallas.self_check.check import TOLERANCE, Check
+from meshserve.kernels_pallas.self_check.delta import DeltaShape, delta_checks
 from meshserve.kernels_pallas.self_check.matmul import (
     Fp8Shape,
     GroupedShape,
@@ -36,14 +37,13 @@ from meshserve.kernels_pallas.tuning_table import MOST_SKINNY_MATMUL_ROWS
 _SCALE_BLOCK = 128
 
 
-def attention_shape(
-    tiny: bool, *, fp8_cache: bool = False, window: int | None = None, soft_cap: float | None = None, **sizes: Any
-) -> AttentionShape:
-    """A layer of Llama-3.1-8B, but for what is given."""
-    sizes = {"heads": 32, "kv_heads": 8, "head_dim": 128, "dtype": "bfloat16", "page_size": 16} | sizes
+def attention_shape(tiny: bool, *, fp8_cache: bool = False, **layer: Any) -> AttentionShape:
+    """A layer of Llama-3.1-8B, but for the given sizes and fields of `AttentionParams`."""
+    given = {field.name: layer.pop(field.name) for field in fields(AttentionParams) if field.name in layer}
+    sizes = {"heads": 32, "kv_heads": 8, "head_dim": 128, "dtype": "bfloat16", "page_size": 16} | layer
     sizes |= {"heads": 2, "kv_heads": 1, "head_dim": 64} if tiny else {}
     dtype = jnp.dtype(sizes.pop("dtype"))
-    params = AttentionParams(sizes["head_dim"] ** -0.5, window, soft_cap)
+    params = AttentionParams(sizes["head_dim"] ** -0.5, **given)
     return AttentionShape(**sizes, dtype=dtype, cache_dtype=FP8 if fp8_cache else dtype, params=params)
 
 
@@ -62,9 +62,18 @@ def attention_checks(attention: Any, kernel: str, shape: AttentionShape) -> Iter
 def attention(run: TaskRun, kernel: str, judged: bool = True, **layer: Any) -> None:
     kernels = registry.mosaic_attention(jax.devices()[0])
     shape = attention_shape(run.tiny, **layer)
-    if reason := kernels.unsupported(shape.head_dim, shape.dtype, shape.page_size, shape.cache_dtype):
+    if reason := kernels.unsupported(shape.head_dim, shape.dtype, shape.page_size, shape.cache_dtype, shape.params):
         raise Skipped(reason)
     require_right(run, attention_checks(kernels, kernel, shape), judged)
+
+
+def delta_rule(run: TaskRun, judged: bool = True) -> None:
+    """Checks a layer of Qwen3.5-27B."""
+    kernel = registry.mosaic_delta_rule(jax.devices()[0])
+    shape = DeltaShape(1, 1, 64, 64) if run.tiny else DeltaShape(heads=48, key_heads=16, key_dim=128, value_dim=128)
+    if reason := kernel.unsupported(shape.key_dim, shape.value_dim):
+        raise Skipped(reason)
+    require_right(run, delta_checks(kernel, shape), judged)
 
 
 def fp8(run: TaskRun, scales: str, judged: bool = True) -> None:
@@ -79,7 +88,7 @@ def experts(run: TaskRun, scales: str | None, judged: bool = True) -> None:
     groups = 8
     weight, most_rows = _layer(run.tiny)
     scale = (groups, *scale_shape(weight, scales)) if scales else None
-    shape = GroupedShape((groups, *weight), scale, jnp.bfloat16, most_rows)
+    shape = GroupedShape((groups, *weight), scale, jnp.bfloat16, most_rows, expert_parallel=True)
     require_right(run, grouped_checks(grouped_matmul(run.tiny), shape), judged)
 
 

@@ -104,10 +104,11 @@ def pooled_to_wire(result: PoolingRequestOutput[Any]) -> pb.PoolingOutput:
 def pooled_from_wire(
     message: pb.PoolingResponse, output: Callable[[list[float]], Output]
 ) -> list[PoolingRequestOutput[Output]]:
-    return [
-        PoolingRequestOutput(message.request_id, output([*each.values]), [*each.prompt_token_ids], each.cached_tokens)
-        for each in message.outputs
-    ]
+    def result(each: pb.PoolingOutput) -> PoolingRequestOutput[Output]:
+        token_ids = list(each.prompt_token_ids)
+        return PoolingRequestOutput(message.request_id, output(list(each.values)), token_ids, each.cached_tokens)
+
+    return list(map(result, message.outputs))
 
 
 def _set_fields(message: Any) -> dict[str, Any]:

@@ -104,7 +104,7 @@ class SegmentedForward:
 def _segment_length(model: Decoder) -> int:
     """The usual length, or the nearest at which the kinds of layer repeat, so that most segments are alike."""
     kinds = [model.config.layers[number] for number in model.span]
-    lengths = sorted(range(SEGMENT_LAYERS - 2, SEGMENT_LAYERS + 3), key=lambda length: abs(length - SEGMENT_LAYERS))
+    lengths = [SEGMENT_LAYERS + change for change in (0, -1, 1, -2, 2) if SEGMENT_LAYERS + change > 0]
     return next((length for length in lengths if kinds[length : 2 * length] == kinds[:length]), SEGMENT_LAYERS)
 
 

@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from meshserve.model.checkpoints.checkpoint import Checkpoint
 from meshserve.model.checkpoints.readers import Readers
+from meshserve.model.layers.rope import Rope
 from meshserve.model.loader.architecture import Architecture, read_architecture
 from meshserve.model.loader.loading import read_weights
 from meshserve.model.loader.sources import Source, find_sources, untie_if_different, unused_tensors
@@ -67,11 +69,27 @@ class WeightUpdates:
         folder = replace(self.config, model=model, revision=None).open_folder()
         theirs = read_architecture(folder, self.config.quantization)
         ours = self.architecture
-        settings = [field.name for field in fields(ours.config) if field.name != "tied_head"]
-        differing = [name for name in settings if getattr(theirs.config, name, None) != getattr(ours.config, name)]
+        differing = [name for name in _differences(theirs.config, ours.config) if name != "tied_head"]
         differing += ["quantization"] * (theirs.quantization != ours.quantization)
         if differing:
             raise ValueError(
                 f"{folder.path / 'config.json'} describes another model, with other {', '.join(differing)}"
             )
         return ours.open_checkpoint(folder, "auto", readers)
+
+
+def _differences(theirs: Any, ours: Any, name: str = "architecture") -> dict[str, None]:
+    """The names of the innermost settings in which two configs differ, each once."""
+    if theirs == ours:
+        return {}
+    if isinstance(ours, Rope) or type(theirs) is not type(ours):
+        return {name: None}
+    if is_dataclass(ours):
+        parts = [
+            (getattr(theirs, each.name), getattr(ours, each.name), each.name) for each in fields(ours) if each.compare
+        ]
+    elif name == "layers" and len(theirs) == len(ours):
+        parts = [(*pair, name) for pair in zip(theirs, ours, strict=True)]
+    else:
+        return {name: None}
+    return {inner: None for part in parts for inner in _differences(*part)}

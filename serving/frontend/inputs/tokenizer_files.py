@@ -18,7 +18,7 @@ from meshserve.model.checkpoints.text_files import read_text
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model")
 # Those that transformers may read for a tokenizer.
 _TEXT_FILE = re.compile(
-    r"(config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|merges\.txt|.*\.jinja"
+    r"(config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(merges|vocab)\.txt|.*\.jinja"
 )
 _UPPER, _LOWER = (rf"[{letters}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for letters in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
 # How Kimi splits a text before merging. Its repository states that only in code.
@@ -72,6 +72,8 @@ def _raise_for_damaged_file(folder: ModelFolder) -> None:
     for name in filter(_TEXT_FILE.fullmatch, folder.metadata_files):
         if name.endswith(".json"):
             folder.read_json(name)
+        else:
+            read_text(folder.path / name)
     if (file := folder.path / "tokenizer.json").is_file():
         try:
             tokenizers.Tokenizer.from_str(read_text(file))

@@ -84,6 +84,6 @@ def test_the_work_of_one_token_is_one_pass_over_the_matrices(tiny_model):
     model = architecture.declare(Placement(abstract_mesh(1), np.dtype("float32")))
     tensors = random_tensors(CONFIGS["llama3"])
     parameters = sum(tensor.size for tensor in tensors.values() if tensor.ndim == 2)
-    norms = sum(tensor.size for name, tensor in tensors.items() if "layernorm" in name)
+    norms = sum(tensor.size for name, tensor in tensors.items() if "norm" in name)
     attention_to_itself = 2 * 2 * 72
     assert least_work(model, Load(1, 1, 1), 1) == (4 * (parameters + norms), 2 * (parameters + attention_to_itself))

@@ -20,4 +20,6 @@ def test_the_users_xla_flags_stand(monkeypatch, tmp_path, in_a_file):
     flags = "--xla_gpu_enable_triton_gemm=true --xla_gpu_enable_command_buffer_telemetry"
     (tmp_path / "flags").write_text(flags)
     monkeypatch.setenv("XLA_FLAGS", str(tmp_path / "flags") if in_a_file else flags)
-    assert list(unless_set(gpu_options(CardTuning(collectives_in_graphs=True)))) == ["xla_gpu_enable_command_buffer"]
+    options = gpu_options(CardTuning(collectives_in_graphs=True))
+    assert options.keys() - unless_set(options).keys() == {"xla_gpu_enable_triton_gemm"}
+    assert "xla_gpu_enable_command_buffer" in options
