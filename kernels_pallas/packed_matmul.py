@@ -21,7 +21,7 @@ class PackedLoRA(NamedTuple):
 
 
 class PackedMatmul(GroupedMatmul, Protocol):
-    """Dense and grouped matmuls on one device, with float32, 16-bit or FP8 weights. They have a derivative in x.
+    """Dense and grouped matmuls on one device, with float32, 16-bit or 8-bit weights. They have a derivative in x.
 
     Packing reorders a weight's entries and keeps its shape and type. Only these methods can read it afterwards.
     """
@@ -36,7 +36,7 @@ class PackedMatmul(GroupedMatmul, Protocol):
         *,
         dtype: DTypeLike,
     ) -> Float[Array, "rows out"]:
-        """`x @ weight.T`. An FP8 weight has scales, as for an `Fp8Matmul`."""
+        """`x @ weight.T`. An FP8 or int8 weight has scales, as for an `Fp8Matmul`."""
 
     def dense_with_lora(
         self,
@@ -51,5 +51,7 @@ class PackedMatmul(GroupedMatmul, Protocol):
     ) -> Float[Array, "rows out"]:
         """`dense`, plus each row's own adapter if its slot exists. `widths` are the projections'. No derivative."""
 
-    def lookup(self, weight: Float[Array, "out in"], ids: Int[Array, " ids"]) -> Float[Array, "ids in"]:
+    def lookup(
+        self, weight: Float[Array, "out in"], scale: Float[Array, "out 1"] | None, ids: Int[Array, " ids"]
+    ) -> Float[Array, "ids in"]:
         """These rows of a weight, in float32. An id outside it gives zeros."""

@@ -12,9 +12,12 @@ from meshserve.kernels_pallas.attention.xla_gpu import xla_attention
 from meshserve.kernels_pallas.cpu.fp8 import CpuFp8Matmul
 from meshserve.kernels_pallas.cpu.native import library
 from meshserve.kernels_pallas.cpu.native.attention import NativeAttention
+from meshserve.kernels_pallas.cpu.native.four_bit import NativeFourBitMatmul
 from meshserve.kernels_pallas.cpu.native.matmul import NativeMatmul
 from meshserve.kernels_pallas.delta.interface import DeltaRule
 from meshserve.kernels_pallas.delta.reference import XlaDeltaRule
+from meshserve.kernels_pallas.four_bit.interface import FourBitMatmul
+from meshserve.kernels_pallas.four_bit.reference import XlaFourBitMatmul
 from meshserve.kernels_pallas.fp8.interface import Fp8Matmul
 from meshserve.kernels_pallas.fp8.reference import XlaFp8Matmul, has_fp8_arithmetic
 from meshserve.kernels_pallas.grouped.interface import GroupedMatmul
@@ -29,6 +32,7 @@ from meshserve.kernels_pallas.self_check.attention import (
 )
 from meshserve.kernels_pallas.self_check.backend import Backend, Checks, Operation, Unusable
 from meshserve.kernels_pallas.self_check.delta import DeltaShape, delta_checks
+from meshserve.kernels_pallas.self_check.four_bit import FourBitShape, checked_native_shape, four_bit_checks
 from meshserve.kernels_pallas.self_check.matmul import Fp8Shape, GroupedShape, fp8_checks, grouped_checks
 from meshserve.kernels_pallas.self_check.native import (
     checked_attention_shape,
@@ -88,6 +92,10 @@ def native_attention(device: jax.Device) -> NativeAttention:
 
 def native_matmul(device: jax.Device) -> NativeMatmul:
     return NativeMatmul(_load_native(device))
+
+
+def native_four_bit_matmul(device: jax.Device) -> NativeFourBitMatmul:
+    return NativeFourBitMatmul(_load_native(device))
 
 
 def _load_native(device: jax.Device) -> str:
@@ -164,6 +172,21 @@ GROUPED_MATMUL = Operation[GroupedMatmul, GroupedShape](
     backends=(Backend(mosaic_grouped_matmul, {"grouped matmul": grouped_checks}),),
     fallback=lambda _: XlaGroupedMatmul(),
     unsupported=lambda kernels, s: kernels.left_to_xla(s.weight, s.scale, s.dtype),
+)
+
+FOUR_BIT_MATMUL = Operation[FourBitMatmul, FourBitShape](
+    name="4-bit matmuls",
+    setting="four_bit_backend",
+    backends=(
+        Backend(
+            native_four_bit_matmul,
+            {"native 4-bit matmul": four_bit_checks},
+            kind="native",
+            checked_shape=checked_native_shape,
+        ),
+    ),
+    fallback=lambda _: XlaFourBitMatmul(),
+    unsupported=lambda kernels, s: kernels.left_to_xla(s.weight, s.experts or 1),
 )
 
 # One build serves all sizes, so it is checked once for each dtype of weight.

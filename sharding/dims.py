@@ -13,7 +13,7 @@ from meshserve.helpers import cdiv
 from meshserve.sharding.mesh import shard_count
 
 # Tensor cores want 16-byte rows.
-_ALIGNMENT = 8
+ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def stacked(*dims: Dim) -> tuple[Dim, ...]:
     )
 
 
-def split(mesh: Mesh, axis: str, size: int, alignment: int = _ALIGNMENT) -> Dim:
+def split(mesh: Mesh, axis: str, size: int, alignment: int = ALIGNMENT) -> Dim:
     """Splits a dimension evenly, with all the padding at the end, so that every index keeps its place."""
     shards = shard_count(mesh, axis)
     if shards == 1:

@@ -8,6 +8,7 @@ import pytest
 
 from meshserve.serving.transport.channel import unused_port
 from tests.fp8_models import LAYOUTS, write_fp8_model
+from tests.quantized_models import QUANTIZED_MODELS, write_quantized_model
 from tests.tiny_models import write_model
 from tests.tiny_pooling import POOLING_MODELS, write_pooling_model
 from tests.tiny_recent import RECENT_FAMILIES, write_recent_model
@@ -42,7 +43,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """From a name in `tiny_*.py` or `fp8_models.py` to its folder, which tests must not change."""
+    """From a name in `tiny_*.py` or `*_models.py` to its folder, which tests must not change."""
 
     @functools.cache
     def tiny_model(name):
@@ -50,6 +51,7 @@ def tiny_model(tmp_path_factory):
         writers |= dict.fromkeys(RECENT_FAMILIES, write_recent_model) | dict.fromkeys(
             POOLING_MODELS, write_pooling_model
         )
+        writers |= dict.fromkeys(QUANTIZED_MODELS, write_quantized_model)
         return writers.get(name, write_model)(name, tmp_path_factory.mktemp(name))
 
     return tiny_model

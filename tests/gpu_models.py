@@ -11,7 +11,7 @@ from meshserve.model.layers.delta_net import GatedDeltaNet
 from meshserve.model.layers.experts import Experts
 from meshserve.model.layers.weight import Placement
 from meshserve.model.loader.architecture import read_architecture
-from meshserve.model.quantization.fp8 import Fp8Linear
+from meshserve.model.quantization.eight_bit import EightBitLinear
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.engine.memory.devices import CARDS
 from meshserve.serving.engine.memory.plan import MemoryPlan
@@ -55,7 +55,7 @@ def planned(
     placement = Placement(mesh, jnp.dtype(dtype), fp8_cache=fp8_cache, expert_parallel=expert_parallel)
     model = architecture.declare(placement)
     for _, module in nnx.iter_modules(model) if kernels else ():
-        if isinstance(module, Fp8Linear):
+        if isinstance(module, EightBitLinear):
             module.matmul = MosaicFp8Matmul(target.card)
         elif isinstance(module, Experts):
             module.matmul = MosaicGroupedMatmul(target.card)

@@ -273,7 +273,7 @@ def recent_tensors(name):
     # NumPy promises a stable stream for this generator only.
     rng = np.random.RandomState(0)
     layout = json.loads((LAYOUTS / f"{name.removesuffix('_fp8')}.json").read_text())
-    tensors = {tensor: _random(rng, tensor, shape) for tensor, shape in layout.items()}
+    tensors = {tensor: random_tensor(rng, tensor, shape) for tensor, shape in layout.items()}
     for tensor in layout if name.endswith("_fp8") else ():
         if re.search(r"_proj(_with_mqa)?\.weight$", tensor):
             blocks = [-(-size // 16) for size in layout[tensor]]
@@ -282,7 +282,7 @@ def recent_tensors(name):
     return tensors
 
 
-def _random(rng, name, shape):
+def random_tensor(rng, name, shape):
     """Large enough that every tensor matters to the output, and that clamps bite."""
     if name.endswith(("A_log", "e_score_correction_bias")):
         return rng.normal(*((-2, 1.5) if name.endswith("A_log") else (0, 0.1)), shape).astype(np.float32)

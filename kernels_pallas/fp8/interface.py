@@ -51,3 +51,10 @@ def quantize(
     scale = jnp.maximum((largest if cap is None else jnp.minimum(largest, cap)) / LARGEST, _SMALLEST_SCALE)
     # FP8 has no infinity: what overflows would become NaN.
     return jnp.clip(wide / scale, -LARGEST, LARGEST).astype(FP8), scale
+
+
+def quantize_int8(values: Float[Array, "*rows features"]) -> tuple[Array, Float[Array, "*rows 1"]]:
+    """The same for int8."""
+    wide = values.astype(jnp.float32)
+    scale = jnp.maximum(jnp.abs(wide).max(axis=-1, keepdims=True) / 127, jnp.finfo(jnp.float32).tiny)
+    return jnp.round(wide / scale).astype(jnp.int8), scale

@@ -1,4 +1,4 @@
-"""FP8 matmuls in plain XLA: the reference for the kernels, and their fallback."""
+"""FP8 and int8 matmuls in plain XLA: the reference for the kernels, and their fallback."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from meshserve.kernels_pallas.fp8.interface import Activations, quantize
+from meshserve.kernels_pallas.fp8.interface import Activations, quantize, quantize_int8
 
 
 def has_fp8_arithmetic(capability: tuple[int, int]) -> bool:
@@ -44,6 +44,26 @@ class XlaFp8Matmul:
             rounded, token_scale = quantize(x, activations.cap)
             return (_dot(rounded, weight) * token_scale * row_scale).astype(dtype)
         return (_dot(x, weight.astype(x.dtype)) * row_scale).astype(dtype)
+
+
+@dataclass(frozen=True)
+class XlaInt8Matmul:
+    """An `Fp8Matmul` for int8 weights. A GPU rounds the activations too, if they may be and a row has one scale."""
+
+    name = "XLA"
+
+    def __call__(self, x: Array, weight: Array, scale: Array, activations: Activations, dtype: DTypeLike) -> Array:
+        def widened() -> Array:
+            return XlaFp8Matmul()(x, weight, scale, activations, dtype)
+
+        def in_integers() -> Array:
+            rounded, token_scale = quantize_int8(x)
+            sums = jnp.einsum("ti,oi->to", rounded, weight, preferred_element_type=jnp.int32)
+            return (sums * token_scale * scale[:, 0]).astype(dtype)
+
+        if activations.rounded and scale.shape == (len(weight), 1) and x.dtype != jnp.float32:
+            return lax.platform_dependent(cpu=widened, default=in_integers)
+        return widened()
 
 
 def _dot(x: Float[Array, "tokens in"], weight: Float[Array, "out in"]) -> Float[Array, "tokens out"]:

@@ -53,7 +53,7 @@ def fp8_checks(matmul: Fp8Matmul, shape: Fp8Shape) -> Iterator[Check]:
     outputs, inputs = shape.weight
     kept = outputs_that_fit(outputs, inputs)
     scale = max(shape.scale[0] * kept // outputs, 1), shape.scale[1]
-    counts = sorted({min(tokens, shape.tokens) for tokens in _TOKENS})
+    counts = dense_row_counts(shape.tokens)
     largest = random_fp8_case(counts[-1], (kept, inputs), scale, shape.dtype)
     for tokens in counts:
         case = largest._replace(x=largest.x[:tokens])
@@ -65,9 +65,8 @@ def grouped_checks(matmul: GroupedMatmul, shape: GroupedShape) -> Iterator[Check
     groups, outputs, inputs = shape.weight
     kept = outputs_that_fit(outputs, groups * inputs)
     scale = shape.scale and (max(shape.scale[1] * kept // outputs, 1), shape.scale[2])
-    most_rows = min(shape.rows, _MOST_GROUPED_ROWS)
-    for rows in sorted({min(max(int(each * groups), 2), most_rows) for each in _ROWS_PER_GROUP}):
-        case = random_grouped_case(_uneven_sizes(rows, groups), (kept, inputs), scale, shape.dtype)
+    for rows in grouped_row_counts(shape.rows, groups):
+        case = random_grouped_case(uneven_sizes(rows, groups), (kept, inputs), scale, shape.dtype)
         name = f"{rows} rows by {groups} weights of {kept} x {inputs}"
         yield Check(name, matmul, tuple(case), functools.partial(grouped_error, case))
     if not shape.expert_parallel:
@@ -77,13 +76,21 @@ def grouped_checks(matmul: GroupedMatmul, shape: GroupedShape) -> Iterator[Check
         yield Check(f"{sizes.sum()} of {name}", matmul, tuple(fewer), functools.partial(grouped_error, fewer))
 
 
+def dense_row_counts(most: int) -> list[int]:
+    return sorted({min(tokens, most) for tokens in _TOKENS})
+
+
+def grouped_row_counts(most: int, groups: int) -> list[int]:
+    return sorted({min(max(int(each * groups), 2), most, _MOST_GROUPED_ROWS) for each in _ROWS_PER_GROUP})
+
+
 def outputs_that_fit(outputs: int, weights_each: int) -> int:
     """It drops only whole tiles, so a last one of half the size is still checked."""
     tiles = max(_MOST_WEIGHTS // (weights_each * _OUTPUT_TILE), 1)
     return min(outputs, tiles * _OUTPUT_TILE + outputs % _OUTPUT_TILE)
 
 
-def _uneven_sizes(rows: int, groups: int) -> list[int]:
+def uneven_sizes(rows: int, groups: int) -> list[int]:
     """Group sizes where most start off a tile's edge, the first needs several tiles, and the second is empty."""
     rng = np.random.default_rng(0)
     fractions = rng.uniform(0.2, 1, groups)

@@ -18,7 +18,6 @@ from meshserve.kernels_pallas.attention.cases import attention_error, random_sto
 from meshserve.kernels_pallas.attention.interface import AttentionParams
 from meshserve.kernels_pallas.cpu.native.attention import NativeAttention
 from meshserve.kernels_pallas.fp8.cases import matmul_error
-from meshserve.kernels_pallas.fp8.interface import FP8
 from meshserve.kernels_pallas.grouped.cases import grouped_error, random_grouped_case
 from meshserve.kernels_pallas.packed_matmul import LORA_ALIGNMENT, PackedLoRA, PackedMatmul
 from meshserve.kernels_pallas.self_check.attention import AttentionShape
@@ -42,18 +41,20 @@ def native_store_checks(attention: NativeAttention, shape: AttentionShape) -> It
 
 
 def packed_matmul_checks(matmul: PackedMatmul, weight_dtype: DTypeLike) -> Iterator[Check]:
-    is_fp8 = weight_dtype == FP8
+    has_scales = np.dtype(weight_dtype).itemsize == 1
     case = random_grouped_case(
-        [1, 0, 2, 7, 101], (70, 150), (5, 3) if is_fp8 else None, jnp.float32 if is_fp8 else weight_dtype
+        [1, 0, 2, 7, 101], (70, 150), (5, 3) if has_scales else None, jnp.float32 if has_scales else weight_dtype
     )
     case = case._replace(x=case.x.astype(np.float32))
+    if weight_dtype == np.int8:
+        case = case._replace(weight=case.weight.view(np.int8))
     kernel = functools.partial(pack_and_multiply, matmul)
     yield Check("uneven groups", kernel, tuple(case), functools.partial(grouped_error, case))
     if weight_dtype == jnp.bfloat16:
         # Some CPUs have an instruction for these.
         case = random_grouped_case([1, 13], (64, 150), None, weight_dtype)
         yield Check("bfloat16 inputs", kernel, tuple(case), functools.partial(grouped_error, case))
-    if not is_fp8:
+    if not has_scales:
         yield _lookup_check(matmul, case.weight[0])
         yield _lora_check(matmul, case.weight[0])
 
@@ -62,7 +63,7 @@ def _lookup_check(matmul: PackedMatmul, weight: np.ndarray) -> Check:
     ids = np.arange(0, len(weight), 3, dtype=np.int32)
 
     def look_up(weight: jax.Array, ids: jax.Array) -> jax.Array:
-        return matmul.lookup(matmul.pack(weight, 1), ids)
+        return matmul.lookup(matmul.pack(weight, 1), None, ids)
 
     return Check("a lookup", look_up, (weight, ids), lambda rows: float(np.abs(np.asarray(rows) - weight[ids]).max()))
 

@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 # sentence-transformers' list of what follows the transformer, and the files that only such a model has.
 MODULES = "modules.json"
 _MODULE_SETTINGS = ["sentence_bert_config.json", "config_sentence_transformers.json"]
-_CONFIGS = ["config.json", "hf_quant_config.json", "preprocessor_config.json", "processor_config.json", MODULES]
+_QUANTIZATION_CONFIGS = ["hf_quant_config.json", "quantize_config.json"]
+_CONFIGS = ["config.json", *_QUANTIZATION_CONFIGS, "preprocessor_config.json", "processor_config.json", MODULES]
 _NAMED = [
     *_CONFIGS,
     "generation_config.json",
@@ -129,6 +130,8 @@ class ModelFolder:
                 logger.warning("%s has been edited, damaged or removed since it was converted.", self.path / name)
 
     def _locate(self, model: str, revision: str | None, download_dir: str | None) -> None:
+        if re.search(r"(\.gguf|-gguf(:\w+)?)$", model, re.IGNORECASE) and not self.has("config.json"):
+            raise ValueError(f"{model} is in GGUF, which is not supported; use the model's safetensors release")
         if self.path.is_file():
             raise ValueError(f"{model} is a file; give the folder that holds the model")
         if not self.path.is_dir():

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import ml_dtypes
 import numpy as np
 
 from meshserve.model.checkpoints.readers import Readers
 
 # A range of indices on each axis.
 Box = tuple[range, ...]
+
+FLOAT_TYPES = tuple(map(np.dtype, (np.float32, ml_dtypes.bfloat16, np.float16)))
 
 # A band is a run of consecutive rows, which one thread reads at a stretch.
 BAND_BYTES = 16 << 20
@@ -122,3 +125,11 @@ def shape_of(box: Box) -> tuple[int, ...]:
 
 def raw_bytes(array: np.ndarray) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
+
+
+def require_shape(name: str, tensor: StoredTensor, shapes: list[tuple[int, ...]]) -> None:
+    if tensor.shape not in shapes:
+        raise ValueError(
+            f"{tensor.file}: {name} has shape {tensor.shape}, but config.json calls for {shapes[0]}; "
+            "fetch the config and the weights from the same release"
+        )

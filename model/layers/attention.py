@@ -13,6 +13,7 @@ from meshserve.kernels_pallas.attention.dense import packed_attention
 from meshserve.kernels_pallas.attention.interface import AttentionParams, KVPages, PagedAttention, Sinks
 from meshserve.kernels_pallas.attention.xla_gpu import xla_attention
 from meshserve.model.layers.batch import Batch, PackedBatch, PagedBatch
+from meshserve.model.layers.cache_scales import HasCacheScales
 from meshserve.model.layers.cache_spec import CacheSpec, FullKV, SlidingKV
 from meshserve.model.layers.config import DecoderConfig
 from meshserve.model.layers.linear import Linear, LoRASlotIds
@@ -52,7 +53,7 @@ class AttentionConfig:
         return SelfAttention(self, decoder, placement)
 
 
-class SelfAttention(nnx.Module):
+class SelfAttention(HasCacheScales, nnx.Module):
     """Grouped-query self-attention with rotary embeddings, split over the mesh by heads."""
 
     adaptable = "qkv_proj", "o_proj"
@@ -84,11 +85,12 @@ class SelfAttention(nnx.Module):
     ) -> tuple[Float[Array, "tokens hidden"], KVPages]:
         kernels = None if isinstance(batch, PackedBatch) else kernels_for(self, batch, cache.keys, x.dtype)
         gate = None
-        if kernels and kernels.fused_store and not (self.q_norm or self.output_gate):
+        if kernels and kernels.fused_store and not (self.q_norm or self.output_gate or self.has_cache_scales):
             # Left fused: split here, q, k and v would each be copied on the way into the kernel.
             qkv = [self.qkv_proj(x, adapters=batch.adapters).reshape(len(x), -1, self.head_dim)]
         else:
             qkv, gate = self._project(x, batch.adapters)
+            qkv = list(map(self.scaled, qkv, ("k_scale", "k_scale", "v_scale"), (1, -1, -1)))
 
         def attend(
             qkv: list[Array], cache: KVPages, sinks: Sinks, rotation: Rotation, batch: Batch
@@ -105,6 +107,7 @@ class SelfAttention(nnx.Module):
         in_specs = by_head, by_head, partition("heads"), partition(), partition()
         sharded = jax.shard_map(attend, mesh=self.mesh, in_specs=in_specs, out_specs=by_head, check_vma=False)
         attended, cache = sharded(qkv, cache, None if self.sinks is None else self.sinks[...], rotation, batch)
+        attended = self.scaled(attended, "v_scale")
         if gate is not None:
             attended *= jax.nn.sigmoid(gate.astype(jnp.float32)).astype(x.dtype)
         return self.o_proj(attended.reshape(len(x), -1), adapters=batch.adapters), cache

@@ -4,6 +4,9 @@ By default every device holds a slice of each expert, so the work is even howeve
 parallelism each holds some experts whole. Either way every device sees all tokens, and one all-reduce ends the layer.
 """
 
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -19,8 +22,8 @@ from meshserve.model.layers.weight import Placement
 from meshserve.sharding.dims import on_one_shard, split, unsplit
 from meshserve.sharding.mesh import all_reduce, partition, shard_count, shard_index
 
-# One device's weight, scale and bias of a projection. The last two may be None.
-_Projection = tuple[Array, Array | None, Array | None]
+# One device's part of a projection's `matrices`, and of its bias if it has one.
+_Projection = tuple[Any, Array | None]
 
 
 class Experts(nnx.Module):
@@ -41,7 +44,7 @@ class Experts(nnx.Module):
             owned = [[on_one_shard(mesh, "mlp", dim.size, shard) for dim in (inner, hidden)] for shard in range(shards)]
             rows = [owned[number // self.on_device] for number in range(config.count)]
         else:
-            inner = split(mesh, "mlp", config.mlp_size, config.alignment)
+            inner = split(mesh, "mlp", config.mlp_size, math.lcm(config.alignment, placement.mlp_alignment))
             rows = [[inner, hidden]] * config.count
         gates_and_ups = {f"experts.{n}.{name}_proj": dims[0] for n, dims in enumerate(rows) for name in ("gate", "up")}
         downs = {f"experts.{number}.down_proj": dims[1] for number, dims in enumerate(rows)}
@@ -64,9 +67,9 @@ class Experts(nnx.Module):
         arrays = []
         in_specs = [partition()] * 3
         for layer in self.projections:
-            arrays.append((layer.weight[...], layer.scale, None if layer.bias is None else layer.bias[...]))
+            arrays.append((layer.matrices, None if layer.bias is None else layer.bias[...]))
             matrix = partition(layer.outputs[0].axis, layer.inputs.axis)
-            in_specs.append((matrix, matrix, partition(layer.outputs[0].axis)))  # type: ignore[arg-type]
+            in_specs.append((matrix, partition(layer.outputs[0].axis)))  # type: ignore[arg-type]
         mix = jax.shard_map(self._mix, mesh=self.mesh, in_specs=tuple(in_specs), out_specs=partition(), check_vma=False)
         return mix(x, topk_ids, routing_weights, *arrays)
 
@@ -87,14 +90,16 @@ class Experts(nnx.Module):
         def own(rows: Array) -> Array:
             return jnp.where(expert_of_row[:, None] < count, rows, 0) if self.is_parallel else rows
 
-        def project(rows: Array, projection: _Projection, adds_bias: Array | bool = True) -> Array:
-            weight, scale, bias = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), projection)
-            y = self.matmul(own(rows), weight, scale, group_sizes[:count])
-            return y if bias is None else y + jnp.where(adds_bias, bias.at[expert_of_row].get(mode="clip"), 0)
+        def project(rows: Array, layer: Linear, projection: _Projection, adds_bias: Array | bool = True) -> Array:
+            matrices, bias = projection
+            y = layer.multiply_groups(self.matmul, own(rows), matrices, group_sizes[:count])
+            if bias is None:
+                return y
+            return y + jnp.where(adds_bias, bias.reshape(count, -1).at[expert_of_row].get(mode="clip"), 0)
 
-        inner = self._gated(*jnp.split(project(x[choice_of_row // per_token], gate_up), 2, axis=1))
+        inner = self._gated(*jnp.split(project(x[choice_of_row // per_token], self.gate_up_proj, gate_up), 2, axis=1))
         # Slices of one expert are summed, and its bias must count once.
-        outputs = own(project(inner, down, adds_bias=self.is_parallel or shard_index("mlp") == 0))
+        outputs = own(project(inner, self.down_proj, down, adds_bias=self.is_parallel or shard_index("mlp") == 0))
         mixed = (outputs[sorted_rows].reshape(len(x), per_token, -1) * routing_weights[..., None]).sum(axis=1)
         return all_reduce(mixed.astype(x.dtype), "mlp")
 

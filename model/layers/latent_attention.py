@@ -16,6 +16,7 @@ from meshserve.kernels_pallas.attention.dense import packed_attention
 from meshserve.kernels_pallas.attention.interface import AttentionParams, KVPages
 from meshserve.model.layers.attention import kernels_for, paged_attention, write_to_cache
 from meshserve.model.layers.batch import Batch, PackedBatch
+from meshserve.model.layers.cache_scales import HasCacheScales
 from meshserve.model.layers.cache_spec import CacheSpec, LatentKV
 from meshserve.model.layers.config import DecoderConfig
 from meshserve.model.layers.linear import Linear
@@ -54,7 +55,7 @@ class LatentAttentionConfig:
         return LatentAttention(self, decoder, placement)
 
 
-class LatentAttention(nnx.Module):
+class LatentAttention(HasCacheScales, nnx.Module):
     """Latent attention, split over the mesh by heads. Every device computes and caches the whole latent."""
 
     def __init__(self, config: LatentAttentionConfig, decoder: DecoderConfig, placement: Placement) -> None:
@@ -102,9 +103,11 @@ class LatentAttention(nnx.Module):
         attend = jax.shard_map(
             self._attend, mesh=self.mesh, in_specs=in_specs, out_specs=(by_head, partition()), check_vma=False
         )
-        queries = queries.reshape(len(x), self.heads.size, -1)
+        # The latent is both key and value, so it has one scale.
+        entries = self.scaled(entries, "k_scale", -1)
+        queries = self.scaled(queries, "k_scale").reshape(len(x), self.heads.size, -1)
         attended, pool = attend(queries, self.key_up[...], self.value_up[...], entries, rotation, pool, batch)
-        return self.o_proj(attended.reshape(len(x), -1), adapters=adapters), pool
+        return self.o_proj(self.scaled(attended, "k_scale").reshape(len(x), -1), adapters=adapters), pool
 
     def _attend(
         self,

@@ -1,7 +1,7 @@
 """Linear layers and the token embedding. Weights are [out, in], as checkpoints store them."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Protocol, TypeAlias
 
 import jax
@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.cpu.matmul import cpu_matmul, one_token_matmul, suits_one_token
+from meshserve.kernels_pallas.grouped.interface import GroupedMatmul
 from meshserve.kernels_pallas.packed_matmul import PackedLoRA, PackedMatmul
 from meshserve.kernels_pallas.skinny_matmul import SkinnyMatmul
 from meshserve.model.layers.weight import Placement, WeightSlice
@@ -91,17 +92,31 @@ class Linear(nnx.Module):
 
     @property
     def scale(self) -> Array | None:
-        """What an FP8 weight is multiplied by."""
+        """What an 8-bit weight is multiplied by."""
         return None
+
+    @property
+    def matrices(self) -> Any:
+        """The weight and what scales it, as a tree of arrays that are all split alike."""
+        return self.weight.get_value(), self.scale
+
+    def multiply_groups(
+        self, matmul: GroupedMatmul, x: Float[Array, "rows in"], matrices: Any, group_sizes: Int[Array, " groups"]
+    ) -> Float[Array, "rows out"]:
+        """The grouped matmul of a layer that holds experts, given one device's part of its `matrices`."""
+        weight, scale = jax.tree.map(lambda array: array.reshape(self.groups, -1, array.shape[1]), matrices)
+        return matmul(x, weight, scale, group_sizes)
 
     @property
     def packed_lora_specs(self) -> Any:
         """How the arrays of this layer's `PackedLoRA` are split over the mesh."""
         return PackedLoRA._make([partition(None, None, self.inputs.axis), partition(None, self.outputs[0].axis)])
 
-    def packed(self, weight: Array) -> Array:
-        """A weight that was read for this layer, in the order that its matmul takes."""
-        return _pack(self.packed_matmul, self.groups, weight.sharding, weight) if self.packed_matmul else weight
+    def packed(self, attribute: str, array: Array) -> Array:
+        """An array that was read for this attribute of the layer, in the order that its matmul takes."""
+        if attribute == "weight" and self.packed_matmul:
+            return on_each_shard(self.packed_matmul.pack, array, self.groups)
+        return array
 
     def _by_shard(self, y: Float[Array, "tokens out"]) -> Float[Array, "tokens shards width"]:
         """Gives the shards an axis. A device holds a shard of every output, so outputs are split within it."""
@@ -129,7 +144,7 @@ class Linear(nnx.Module):
         return self._on_each_device(kernel, x, self.weight[...], self.scale, rest=rest)
 
     def _on_each_device(
-        self, kernel: Callable[..., Array], x: Array, *weights: Array | None, rest: tuple[Any, Any] = ((), ())
+        self, kernel: Callable[..., Array], x: Array, *weights: Any, rest: tuple[Any, Any] = ((), ())
     ) -> Float[Array, "tokens out"]:
         """Gives `kernel` a device's shard of `x` and of `weights`, which are split as the weight is.
 
@@ -147,11 +162,18 @@ class Linear(nnx.Module):
         return sharded(x, *weights, *rest[0])
 
 
+def on_each_shard(function: Callable[..., Array], array: Array, *arguments: Hashable) -> Array:
+    """Replaces each device's shard with `function(shard, *arguments)`, which has the same shape."""
+    return _on_each_shard(function, arguments, array.sharding, array)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _pack(matmul: PackedMatmul, groups: int, placed: NamedSharding, weight: Array) -> Array:
-    pack = functools.partial(matmul.pack, groups=groups)
-    packed = jax.shard_map(pack, mesh=placed.mesh, in_specs=placed.spec, out_specs=placed.spec, check_vma=False)(weight)
-    return lax.with_sharding_constraint(packed, placed)
+def _on_each_shard(function: Callable[..., Array], arguments: tuple, placed: NamedSharding, array: Array) -> Array:
+    def apply(shard: Array) -> Array:
+        return function(shard, *arguments)
+
+    sharded = jax.shard_map(apply, mesh=placed.mesh, in_specs=placed.spec, out_specs=placed.spec, check_vma=False)
+    return lax.with_sharding_constraint(sharded(array), placed)
 
 
 class UnquantizedLinear(Linear):
@@ -163,16 +185,20 @@ class Embedding(Linear):
 
     def lookup(self, token_ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
         # Spelt out, because for a single token XLA would gather the whole table instead.
-        def from_own_shard(table: Array, token_ids: Array) -> Array:
+        def from_own_shard(table: Array, scale: Array | None, token_ids: Array) -> Array:
             own_ids = token_ids - shard_index("vocab") * len(table)
+
+            def take(array: Array) -> Array:
+                return array.at[own_ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
             if self.packed_matmul:
-                rows = self.packed_matmul.lookup(table, own_ids)
+                rows = self.packed_matmul.lookup(table, scale, own_ids)
             else:
-                rows = table.at[own_ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+                rows = take(table) if scale is None else take(table).astype(scale.dtype) * take(scale)
             return all_reduce(rows, "vocab")
 
-        in_specs = partition("vocab"), partition()
+        in_specs = partition("vocab"), partition("vocab"), partition()
         lookup = jax.shard_map(
             from_own_shard, mesh=self.mesh, in_specs=in_specs, out_specs=partition(), check_vma=False
         )
-        return lookup(self.weight[...], token_ids)
+        return lookup(self.weight[...], self.scale, token_ids)

@@ -25,7 +25,7 @@ class GatedMLP(nnx.Module):
         stored_fused: bool = False,
     ) -> None:
         hidden = split(placement.mesh, "hidden", hidden_size)
-        inner = split(placement.mesh, "mlp", inner_size)
+        inner = split(placement.mesh, "mlp", inner_size, placement.mlp_alignment)
         self.activate = activation(activation_name)
         outputs = {"gate_proj": inner, "up_proj": inner}
         self.gate_up_proj = Linear(hidden, outputs, placement, bias=bias, stored_fused=stored_fused)

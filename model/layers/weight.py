@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from meshserve.kernels_pallas.fp8.interface import FP8
-from meshserve.sharding.dims import Dim
+from meshserve.sharding.dims import ALIGNMENT, Dim
 from meshserve.sharding.mesh import sharding
 
 
@@ -39,6 +39,8 @@ class Placement:
     narrow_dtype: np.dtype | None = None
     # Whether each device has whole experts, and not a slice of every one.
     expert_parallel: bool = False
+    # Each device's part of an MLP is a multiple of this, so that it holds whole groups of a 4-bit weight.
+    mlp_alignment: int = ALIGNMENT
 
     @property
     def cache_dtype(self) -> np.dtype:

@@ -1,23 +1,28 @@
 """Finds a checkpoint's model family, and declares the model that its config calls for."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from flax import nnx
 
-from meshserve.kernels_pallas.fp8.interface import FP8
+from meshserve.kernels_pallas.four_bit.interface import LARGEST_GROUP
 from meshserve.model.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.readers import Readers
 from meshserve.model.layers.activations import activation
+from meshserve.model.layers.cache_scales import CACHE_SCALE_NAMES, HasCacheScales
+from meshserve.model.layers.cache_spec import SharedKV
 from meshserve.model.layers.config import DecoderConfig
 from meshserve.model.layers.linear import Embedding, Linear
 from meshserve.model.layers.weight import Placement, WeightSlice
 from meshserve.model.loader.pooler_tensors import label_token_ids, with_classifier_from_head, with_dense_modules
 from meshserve.model.loader.unpacking import unpacked
 from meshserve.model.pooling.tasks import read_pooling_config
-from meshserve.model.quantization.config import ROW_SCALED_FP8, Quantization, find_quantization, read_quantization
-from meshserve.model.quantization.fp8 import Fp8Linear, Fp8Scheme
+from meshserve.model.quantization.config import OWN_QUANTIZATIONS, Quantization, find_quantization, read_quantization
+from meshserve.model.quantization.four_bit import FourBitScheme
+from meshserve.model.quantization.method import Scheme
+from meshserve.model.quantization.stored import stored_scheme
 from meshserve.model.text.decoder import Decoder
 from meshserve.model.text.families import TEXT_FAMILIES, Family
 from meshserve.model.vision.config import VisionConfig
@@ -26,7 +31,11 @@ from meshserve.model.vision.families import VISION_FAMILIES, read_vision_config
 from meshserve.sharding.layout import stage_layers
 
 # Also the side of a block of scales, which then never straddles two devices.
-_FP8_EXPERT_ALIGNMENT = 128
+_EIGHT_BIT_EXPERT_ALIGNMENT = 128
+# What the 4-bit kernels tile by.
+_FOUR_BIT_ALIGNMENT = 64
+# vLLM's names for its kernels, which users pass as `quantization`, and the method that each reads.
+_KERNEL_NAMES = {"awq_marlin": "awq", "gptq_marlin": "gptq", "modelopt_fp4": "modelopt"}
 
 
 @dataclass(frozen=True)
@@ -41,11 +50,9 @@ class Architecture:
     quantizes: bool = False
     has_mtp_layer: bool = False
 
-    def quantized(self) -> "Architecture":
-        """Returns the architecture under `quantization="fp8"`, which leaves an FP8 checkpoint as it is."""
-        return (
-            self if self.quantization else replace(self, quantization=read_quantization(ROW_SCALED_FP8), quantizes=True)
-        )
+    def quantized(self, method: str = "fp8") -> "Architecture":
+        """Returns the architecture with its weights quantized as they are read, which must be as floats."""
+        return replace(self, quantization=read_quantization(OWN_QUANTIZATIONS[method]), quantizes=True)
 
     def stored_names(self, path: str, weight_slice: WeightSlice) -> list[str]:
         """Returns the names that a checkpoint may have for one slice of a weight."""
@@ -86,38 +93,54 @@ class Architecture:
         return [self.declare(placement, checkpoint, span) for placement, span in zip(placements, spans, strict=True)]
 
     def declare(self, placement: Placement, checkpoint: Checkpoint | None = None, span: range | None = None) -> Decoder:
-        """Builds the model with shapes for weights. The checkpoint, or else the config, says what is FP8."""
+        """Builds the model with shapes for weights. The checkpoint, or else the config, says what is quantized."""
         config = self.config
         vision = (
             declare_encoder(self.vision, config.hidden_size, placement)
             if self.vision and not (span and span.start)
             else None
         )
-        if self.quantization:
-            layers = (
-                replace(layer, experts=layer.experts and replace(layer.experts, alignment=_FP8_EXPERT_ALIGNMENT))
-                for layer in config.layers
-            )
-            config = replace(config, layers=tuple(layers))
+        for scheme in self.quantization.schemes if self.quantization else ():
+            assert self.quantization
+            if isinstance(scheme, FourBitScheme):
+                group = math.gcd(scheme.group_size, LARGEST_GROUP)
+                placement = replace(placement, mlp_alignment=max(placement.mlp_alignment, group, _FOUR_BIT_ALIGNMENT))
+            elif scheme is self.quantization.default:
+                config = _with_expert_alignment(config, _EIGHT_BIT_EXPERT_ALIGNMENT)
         model = self.family.build(config, placement, vision, span)
-        modules = dict(nnx.iter_modules(model)) if self.quantization else {}
-        for path, layer in modules.items():
-            if type(layer) is Linear:
-                weight_path = ".".join(map(str, (*path, "weight")))
-                scheme, *others = {
-                    self._scheme(weight_path, weight_slice, checkpoint) for weight_slice in layer.weight.slices
-                }
-                if others:
-                    names = [self.stored_names(weight_path, weight_slice)[0] for weight_slice in layer.weight.slices]
-                    raise ValueError(
-                        f"{', '.join(names[:3])} run as one matmul, but are not quantized alike; "
-                        "use another release of this model"
-                    )
-                if scheme:
-                    setattr(modules[path[:-1]], str(path[-1]), Fp8Linear(layer, scheme))
+        if self.quantization:
+            self._quantize_layers(model, checkpoint)
+        if placement.fp8_cache and checkpoint:
+            self._declare_cache_scales(model, checkpoint)
         if placement.narrow_dtype is not None:
             self._keep_narrow(model, Placement(placement.mesh, placement.narrow_dtype), checkpoint)
         return model
+
+    def _quantize_layers(self, model: Decoder, checkpoint: Checkpoint | None) -> None:
+        modules = dict(nnx.iter_modules(model))
+        for path, layer in modules.items():
+            if not (isinstance(layer, Linear) and type(layer) in (Linear, Embedding)):
+                continue
+            weight_path = ".".join(map(str, (*path, "weight")))
+            names = [self.stored_names(weight_path, weight_slice) for weight_slice in layer.weight.slices]
+            scheme, *others = {self._scheme(layer, weight_path, spellings, checkpoint) for spellings in names}
+            if others:
+                raise ValueError(
+                    f"{', '.join(spellings[0] for spellings in names[:3])} run as one matmul, but are not quantized "
+                    "alike; use another release of this model"
+                )
+            if scheme:
+                setattr(modules[path[:-1]], str(path[-1]), scheme.declare(layer))
+
+    def _declare_cache_scales(self, model: Decoder, checkpoint: Checkpoint) -> None:
+        # A layer that reads another's cache would need that layer's scales.
+        if any(isinstance(layer.mixer.cache_spec(model.placement), SharedKV) for layer in self.config.layers):
+            return
+        for path, layer in list(nnx.iter_modules(model)):
+            paths = (".".join(map(str, (*path, name))) for name in CACHE_SCALE_NAMES)
+            spellings = (self.stored_names(path, WeightSlice(())) for path in paths)
+            if isinstance(layer, HasCacheScales) and all(checkpoint.tensors.keys() & names for names in spellings):
+                layer.declare_cache_scales(model.placement)
 
     def _keep_narrow(self, model: Decoder, narrow: Placement, checkpoint: Checkpoint | None) -> None:
         for path, layer in list(nnx.iter_modules(model)):
@@ -128,15 +151,31 @@ class Architecture:
             if not checkpoint or all(checkpoint.tensors[checkpoint.find(*n)].dtype == narrow.dtype for n in names):
                 layer.weight = narrow.weight(*layer.weight.slices)
 
-    def _scheme(self, path: str, weight_slice: WeightSlice, checkpoint: Checkpoint | None) -> Fp8Scheme | None:
+    def _scheme(self, layer: Linear, path: str, names: list[str], checkpoint: Checkpoint | None) -> Scheme | None:
+        """The scheme of one slice of a layer, which a checkpoint has under one of `names`."""
         assert self.quantization
-        names = self.stored_names(path, weight_slice)
-        if checkpoint is None or self.quantizes:
+        module = names[0].removesuffix(".weight")
+        if checkpoint and not self.quantizes:
+            name = checkpoint.find(*names)
+            scheme = stored_scheme(checkpoint.tensors, name.removesuffix(".weight"), self.quantization)
+        elif isinstance(layer, Embedding):
+            scheme = self.quantization.named_scheme(module)
+        else:
             # An image encoder is small, and loses more by rounding.
-            return None if _is_vision(path) else self.quantization.expected_for(names[0].removesuffix(".weight"))
-        name = checkpoint.find(*names)
-        is_fp8 = checkpoint.tensors[name].dtype == FP8
-        return self.quantization.scheme_for(name.removesuffix(".weight")) if is_fp8 else None
+            scheme = None if _is_vision(path) else self.quantization.expected_for(module)
+        if not scheme:
+            return None
+        # A token table can be looked up only if it has a byte for each entry, and a scale for each row.
+        is_plain = scheme.codes_per_byte == 1 and scheme.tables[0].block is None
+        fills_bytes = layer.inputs.stored_size % scheme.codes_per_byte == 0
+        return scheme if (is_plain if isinstance(layer, Embedding) else fills_bytes) else None
+
+
+def _with_expert_alignment(config: DecoderConfig, alignment: int) -> DecoderConfig:
+    layers = (
+        replace(layer, experts=layer.experts and replace(layer.experts, alignment=alignment)) for layer in config.layers
+    )
+    return replace(config, layers=tuple(layers))
 
 
 def _is_vision(path: str) -> bool:
@@ -153,12 +192,14 @@ def read_architecture(folder: ModelFolder, quantization: str | None = None) -> A
             raise ValueError(f"model_type {model_type!r} is not supported; use a model of type {known}")
         family = TEXT_FAMILIES[model_type]
         found = find_quantization(folder)
-        if quantization not in (None, "fp8", found and found.method):
-            raise ValueError(f"the model is not stored as {quantization}; leave quantization out, or set it to fp8")
+        allowed = None, found and found.method, "fp8" if not found or "FP8" in found.formats else None
+        if _KERNEL_NAMES.get(quantization or "", quantization) not in allowed:
+            how = f"as {found.method}" if found else "unquantized"
+            raise ValueError(f"quantization is {quantization}, but the model is stored {how}; leave it out")
         has_mtp_layer = bool(stored.get("num_nextn_predict_layers"))
         config = family.read_config(stored)
         if pooling := read_pooling_config(folder):
             config = replace(config, pooler=pooling.pooler)
         architecture = Architecture(config, family, vision, found, has_mtp_layer=has_mtp_layer)
         activation(architecture.config.activation)
-        return architecture.quantized() if quantization else architecture
+        return architecture.quantized() if quantization and not found else architecture

@@ -2,55 +2,64 @@
 
 import json
 import math
-import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-import jax
 import numpy as np
 
-from meshserve.kernels_pallas.fp8.interface import FP8, quantize
 from meshserve.model.checkpoints.checkpoint import Checkpoint
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.manifest import Manifest, checksum
 from meshserve.model.checkpoints.orbax_writer import OrbaxWriter
 from meshserve.model.checkpoints.readers import Readers
-from meshserve.model.checkpoints.tensors import StoredTensor, whole
+from meshserve.model.checkpoints.tensors import FLOAT_TYPES, StoredTensor, whole
 from meshserve.model.checkpoints.transfer import Target, start_copy
+from meshserve.model.layers.cache_scales import CACHE_SCALE_NAMES
 from meshserve.model.layers.weight import Placement
 from meshserve.model.loader.architecture import Architecture
-from meshserve.model.loader.sources import FLOAT_TYPES, find_sources
-from meshserve.model.quantization.config import ROW_SCALED_FP8
+from meshserve.model.loader.sources import TABLE_NAME, find_sources
+from meshserve.model.quantization.config import OWN_QUANTIZATIONS
+from meshserve.model.quantization.stored import widened
 from meshserve.sharding.mesh import abstract_mesh
 
 # Tensors are saved together up to this size, since each save has a fixed cost.
 _BATCH_BYTES = 64 << 20
-# Those of activations and of the KV cache are kept too, though the engine does not read them.
-_SCALE_NAME = re.compile(r"[\w.]+_scale(_inv)?")
 
 
 class Conversion:
     """One checkpoint's conversion. Making it checks the whole checkpoint; only `write` reads weights."""
 
     def __init__(
-        self, folder: ModelFolder, architecture: Architecture, checkpoint: Checkpoint, dtype: np.dtype | None
+        self,
+        folder: ModelFolder,
+        architecture: Architecture,
+        checkpoint: Checkpoint,
+        dtype: np.dtype | None,
+        quantization: str | None = None,
     ) -> None:
+        """`quantization` is fp8, which leaves a quantized model as it is, or int4, which quantizes it anew."""
         self._folder = folder
         self._dtype = dtype
+        self._quantization = None if quantization == "fp8" and architecture.quantization else quantization
+        if self._quantization:
+            checkpoint = _dequantized(checkpoint, architecture)
+            architecture = architecture.quantized(self._quantization)
         model = architecture.declare(Placement(abstract_mesh(1), np.dtype("float16")), checkpoint)
         sources = find_sources(model, architecture, checkpoint)
         # Those that stay in float32 whatever the model computes in.
         self._precise = {s.name for source in sources if source.declared.dtype == np.float32 for s in source.slices}
-        self._quantized = {stored.name for source in sources if source.needs_quantizing for stored in source.slices}
+        self._schemes = {s.name: source.quantize_to for source in sources if source.quantize_to for s in source.slices}
         names = [stored.name for source in sources for stored in source.slices]
-        if not self._quantized:
-            names += filter(_SCALE_NAME.fullmatch, checkpoint.tensors)
+        # An FP8 cache reads scales that this model was not declared with, and a widened router reads its own.
+        tables = filter(TABLE_NAME.fullmatch, checkpoint.tensors)
+        names += [name for name in tables if not self._quantization or name.endswith(CACHE_SCALE_NAMES)]
         self._tensors = {name: checkpoint.tensors[name] for name in names}
 
     @property
     def bytes_to_write(self) -> int:
-        return sum(math.prod(tensor.shape) * self._new_type(name).itemsize for name, tensor in self._tensors.items())
+        return sum(map(self._new_bytes, self._tensors))
 
     def write(self, destination: Path, readers: Readers) -> None:
         writer = OrbaxWriter(destination)
@@ -62,7 +71,7 @@ class Conversion:
         for name in self._folder.metadata_files:
             (destination / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(self._folder.path / name, destination / name)
-        if self._dtype is not None or self._quantized:
+        if self._dtype is not None or self._quantization:
             (destination / "config.json").write_text(json.dumps(self._new_config(), indent=2))
         files = {name: checksum((destination / name).read_bytes()) for name in self._folder.metadata_files}
         Manifest(files, tensors).write(destination)
@@ -89,17 +98,23 @@ class Conversion:
         for copy in copies:
             readers.wait(copy)
         for name in names:
-            if name in self._quantized:
-                arrays[name], arrays[f"{name}_scale"] = map(np.asarray, jax.jit(quantize)(arrays[name]))
+            if name in self._schemes:
+                parts = self._schemes[name].quantize(arrays[name])
+                arrays |= {name.removesuffix("weight") + leaf: array for leaf, array in parts.items()}
             elif arrays[name].dtype != self._new_type(name):
                 arrays[name] = _cast(name, arrays[name], self._new_type(name))
         return arrays
 
+    def _new_bytes(self, name: str) -> int:
+        shape = self._tensors[name].shape
+        if not (scheme := self._schemes.get(name)):
+            return math.prod(shape) * self._new_type(name).itemsize
+        tables = (math.prod(table.stored_shapes(*shape)[0]) * table.dtype.itemsize for table in scheme.tables)
+        return math.prod(shape) // scheme.codes_per_byte + sum(tables)
+
     def _new_type(self, name: str) -> np.dtype:
         stored = self._tensors[name].dtype
-        if name in self._quantized:
-            return FP8
-        is_kept = stored not in FLOAT_TYPES or name in self._precise or _SCALE_NAME.fullmatch(name)
+        is_kept = stored not in FLOAT_TYPES or name in self._precise or TABLE_NAME.fullmatch(name)
         return stored if self._dtype is None or is_kept else self._dtype
 
     def _new_config(self) -> dict[str, object]:
@@ -107,7 +122,15 @@ class Conversion:
         if self._dtype is not None:
             config.pop("torch_dtype", None)
             config["dtype"] = self._dtype.name
-        return config | ({"quantization_config": ROW_SCALED_FP8} if self._quantized else {})
+        return config | ({"quantization_config": OWN_QUANTIZATIONS[self._quantization]} if self._quantization else {})
+
+
+def _dequantized(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
+    tensors = dict(checkpoint.tensors)
+    for name in tensors:
+        if name.endswith(".weight"):
+            tensors[name] = widened(checkpoint.tensors, name.removesuffix(".weight"), architecture.quantization)
+    return replace(checkpoint, tensors=tensors)
 
 
 def _stored_bytes(tensor: StoredTensor) -> int:

@@ -57,11 +57,14 @@ def read_weights(sources: list[Source], readers: Readers) -> Iterator[dict[str, 
 def packer(model: nnx.Module) -> Callable[[dict[str, jax.Array]], dict[str, jax.Array]]:
     """Returns a function that packs arrays, given by their paths in the model, for their layers' matmuls."""
     modules = nnx.iter_modules(model)
-    layers = {".".join(map(str, (*path, "weight"))): layer for path, layer in modules if isinstance(layer, Linear)}
+    layers = {".".join(map(str, path)): layer for path, layer in modules if isinstance(layer, Linear)}
+
+    def pack_one(path: str, array: jax.Array) -> jax.Array:
+        module, _, attribute = path.rpartition(".")
+        return layers[module].packed(attribute, array) if module in layers else array
 
     def pack(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        packed = {path: layers[path].packed(array) for path, array in arrays.items() if path in layers}
-        return arrays | jax.block_until_ready(packed)
+        return jax.block_until_ready({path: pack_one(path, array) for path, array in arrays.items()})
 
     return pack
 
@@ -85,7 +88,7 @@ class _WeightLoad:
         self._source = source
         declared = source.declared
         # A weight is quantized from the numbers that were stored, with no cast between.
-        self._dtype = source.slices[0].tensor.dtype if source.needs_quantizing else declared.dtype
+        self._dtype = source.slices[0].tensor.dtype if source.quantize_to else declared.dtype
         self._block_shape = declared.sharding.shard_shape(declared.shape)
         self._devices: dict[_Shard, list[jax.Device]] = defaultdict(list)
         for device, index in declared.sharding.addressable_devices_indices_map(declared.shape).items():
@@ -128,7 +131,7 @@ class _WeightLoad:
             jax.device_put(block, device) for shard, block in self._blocks.items() for device in self._devices[shard]
         ]
         array = jax.make_array_from_single_device_arrays(declared.shape, declared.sharding, shards)
-        if not self._source.needs_quantizing:
+        if not self._source.quantize_to:
             return {path: array.block_until_ready()}
         weight, scale = _quantize(array, declared.sharding, len(self._source.slices[0].dims[1].runs))
         return jax.block_until_ready({path: weight, f"{path}_scale": scale})

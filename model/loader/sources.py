@@ -2,37 +2,34 @@
 
 import functools
 import logging
-import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import ml_dtypes
 import numpy as np
 from flax import nnx
 
-from meshserve.helpers import cdiv
-from meshserve.kernels_pallas.fp8.interface import FP8
 from meshserve.model.checkpoints.checkpoint import Checkpoint
 from meshserve.model.checkpoints.derived import DerivedTensor
 from meshserve.model.checkpoints.manifest import checksum
 from meshserve.model.checkpoints.readers import Readers
-from meshserve.model.checkpoints.tensors import StoredTensor, shape_of, whole
+from meshserve.model.checkpoints.tensors import FLOAT_TYPES, StoredTensor, require_shape, shape_of, whole
 from meshserve.model.checkpoints.transfer import Target, start_copy
 from meshserve.model.layers.weight import Weight, WeightSlice
 from meshserve.model.loader.architecture import Architecture
-from meshserve.model.quantization.fp8 import Fp8Linear, scale_values
+from meshserve.model.quantization.method import QuantizedLinear, Scheme, Table, scale_values
+from meshserve.model.quantization.stored import find_table, widened
 from meshserve.model.text.decoder import Decoder
 from meshserve.sharding.dims import Dim
 
 logger = logging.getLogger(__name__)
 
+# The scales and zero points of weights, of activations and of the KV cache.
+TABLE_NAME = re.compile(r"[\w.]+_(scale|scale_inv|scale_2|zero_point)")
 # What checkpoints hold as a matter of course, and no model here reads.
-_IGNORED = r"(_scale|\.inv_freq|\blm_head\.weight)$"
-FLOAT_TYPES = tuple(map(np.dtype, (np.float32, ml_dtypes.bfloat16, np.float16)))
-_POWER_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
+_IGNORED = r"(\.inv_freq|\blm_head\.weight)$"
 
 
 class StoredSlice(NamedTuple):
@@ -51,11 +48,8 @@ class Source:
     path: str
     declared: jax.ShapeDtypeStruct
     slices: list[StoredSlice]
-
-    @property
-    def needs_quantizing(self) -> bool:
-        """Whether it is quantized as it loads. Its scale then has no source of its own."""
-        return self.declared.dtype == FP8 and self.slices[0].tensor.dtype != FP8
+    # Set if it is quantized as it loads. Its scales then have no source of their own.
+    quantize_to: Scheme | None = None
 
 
 def untie_if_different(
@@ -101,18 +95,15 @@ def find_sources(
     """Returns a source for every weight of the model, in the order of the files."""
     sources = []
     for module_path, module in nnx.iter_modules(model):
+        scheme = module.scheme if isinstance(module, QuantizedLinear) else None
+        tables = {table.name: table for table in scheme.tables} if scheme else {}
         for attribute, weight in vars(module).items():
-            if isinstance(weight, Weight) and attribute != "weight_scale":
+            if isinstance(weight, Weight) and attribute not in tables:
                 path = ".".join(map(str, (*module_path, attribute)))
-                types = (FP8,) if weight.dtype == FP8 and not architecture.quantizes else FLOAT_TYPES
-                slices = [
-                    _stored_slice(checkpoint, architecture.stored_names(path, weight_slice), weight_slice, types)
-                    for weight_slice in weight.slices
-                ]
-                sources.append(source := Source(path, weight.get_value(), slices))
-                if weight.dtype == FP8 and not source.needs_quantizing:
-                    assert isinstance(module, Fp8Linear)
-                    sources.append(_scale_source(checkpoint, source, module))
+                own_scheme = scheme if attribute == "weight" else None
+                sources.append(source := _source(path, weight, own_scheme, architecture, checkpoint))
+                if isinstance(module, QuantizedLinear) and own_scheme and not source.quantize_to:
+                    sources += [_table_source(checkpoint, source, module, table) for table in tables.values()]
     if warn and (unused := unused_tensors(model, sources, architecture, checkpoint)):
         logger.warning(
             "%s has %d tensors that config.json does not call for, such as %r. They are left out.",
@@ -135,59 +126,55 @@ def _is_ignored(name: str, architecture: Architecture) -> bool:
     # A multi-token prediction head is stored as a layer after the last.
     mtp = architecture.has_mtp_layer and rf"\bmodel\.layers\.{architecture.config.num_layers}\."
     vision = architecture.vision and architecture.vision.ignored_tensors
-    patterns = _IGNORED, mtp, vision, architecture.family.ignored_tensors
-    return any(re.search(pattern, name) for pattern in patterns if pattern)
+    # AutoGPTQ saved a bias of zeros with every layer.
+    biases = getattr(architecture.quantization, "method", None) == "gptq" and r"\.bias$"
+    patterns = _IGNORED, mtp, vision, biases, architecture.family.ignored_tensors
+    return bool(TABLE_NAME.fullmatch(name)) or any(re.search(pattern, name) for pattern in patterns if pattern)
 
 
 def _position(tensor: StoredTensor) -> tuple[Path, int]:
+    if isinstance(tensor, DerivedTensor):
+        return _position(tensor.inputs[0])
     return tensor.file, getattr(tensor, "offset", 0)
 
 
-def _stored_slice(
-    checkpoint: Checkpoint, names: list[str], weight_slice: WeightSlice, types: tuple[np.dtype, ...]
-) -> StoredSlice:
-    name = checkpoint.find(*names)
-    tensor = checkpoint.tensors[name]
-    if tensor.dtype not in types:
-        raise ValueError(
-            f"{tensor.file}: {name} is stored as {tensor.dtype}, but config.json calls for "
-            f"{' or '.join(map(str, types))}; use an FP8 or 16-bit release of this model, with its own config.json"
-        )
-    _require_shape(name, tensor, [tuple(dim.stored_size for dim in weight_slice.dims)])
-    return StoredSlice(name, tensor, weight_slice.dims)
-
-
-def _require_shape(name: str, tensor: StoredTensor, shapes: list[tuple[int, ...]]) -> None:
-    if tensor.shape not in shapes:
-        raise ValueError(
-            f"{tensor.file}: {name} has shape {tensor.shape}, but config.json calls for {shapes[0]}; "
-            "fetch the config and the weights from the same release"
-        )
-
-
-def _scale_source(checkpoint: Checkpoint, weight: Source, layer: Fp8Linear) -> Source:
+def _source(
+    path: str, weight: Weight, scheme: Scheme | None, architecture: Architecture, checkpoint: Checkpoint
+) -> Source:
+    """The source of a weight that is declared in floats, or as the codes of `scheme`."""
+    quantize_to = scheme if architecture.quantizes else None
+    types = (scheme.dtype,) if scheme and not quantize_to else FLOAT_TYPES
     slices = []
-    for stored, weight_slice in zip(weight.slices, layer.weight_scale.slices, strict=True):
-        name = checkpoint.find(f"{stored.name}_scale", f"{stored.name}_scale_inv")
+    for weight_slice in weight.slices:
+        name = checkpoint.find(*architecture.stored_names(path, weight_slice))
         tensor = checkpoint.tensors[name]
-        rows, columns = stored.tensor.shape
-        if tensor.dtype not in (*FLOAT_TYPES, _POWER_OF_TWO, np.uint8):
-            raise ValueError(f"{tensor.file}: {name} is stored as {tensor.dtype}, which no scale is; fetch it again")
-        if block := layer.scheme.block:
-            _require_shape(name, tensor, [(cdiv(rows, block[0]), cdiv(columns, block[1]))])
-            repeats = tuple(size // on_device for size, on_device in zip(block, layer.scale_block, strict=True))
-        else:
-            _require_shape(name, tensor, [(rows, 1), (rows,), (), (1,), (1, 1)])
-            repeats = rows // math.prod(tensor.shape), 1
+        if tensor.dtype not in types and not scheme and name.endswith(".weight"):
+            # A router, say, is held in floats even if the checkpoint has quantized it.
+            tensor = widened(checkpoint.tensors, name.removesuffix(".weight"), architecture.quantization)
+        if tensor.dtype not in types:
+            raise ValueError(
+                f"{tensor.file}: {name} is stored as {tensor.dtype}, but config.json calls for "
+                f"{' or '.join(map(str, types))}; fetch the config and the weights from the same release"
+            )
+        *leading, last = (dim.stored_size for dim in weight_slice.dims)
+        require_shape(name, tensor, [(*leading, last * (quantize_to.codes_per_byte if quantize_to else 1))])
+        slices.append(StoredSlice(name, tensor, weight_slice.dims))
+    return Source(path, weight.get_value(), slices, quantize_to)
+
+
+def _table_source(checkpoint: Checkpoint, weight: Source, layer: QuantizedLinear, table: Table) -> Source:
+    declared = getattr(layer, table.name)
+    block = layer.block_on_device(table)
+    slices = []
+    for stored, weight_slice in zip(weight.slices, declared.slices, strict=True):
+        name = find_table(checkpoint.tensors, stored.name.removesuffix(".weight"), layer.scheme, table)
+        tensor = checkpoint.tensors[name]
         shape = tuple(dim.stored_size for dim in weight_slice.dims)
-        scales = DerivedTensor(
-            (tensor,), functools.partial(_on_finer_grid, shape, repeats), shape, np.dtype(np.float32)
-        )
-        slices.append(StoredSlice(name, scales, weight_slice.dims))
-    return Source(f"{weight.path}_scale", layer.weight_scale.get_value(), slices)
+        if (tensor.shape, tensor.dtype) != (shape, table.dtype):
+            tensor = DerivedTensor((tensor,), functools.partial(_on_grid, table, shape, block), shape, table.dtype)
+        slices.append(StoredSlice(name, tensor, weight_slice.dims))
+    return Source(weight.path.removesuffix("weight") + table.name, declared.get_value(), slices)
 
 
-def _on_finer_grid(shape: tuple[int, ...], repeats: tuple[int, ...], scales: np.ndarray) -> np.ndarray:
-    """Stored scales as a float32 matrix, each repeated to the finer grid that the devices hold."""
-    rows, columns = (np.arange(size) // repeat for size, repeat in zip(shape, repeats, strict=True))
-    return scale_values(scales).reshape(rows[-1] + 1, -1)[np.ix_(rows, columns)]
+def _on_grid(table: Table, shape: tuple[int, ...], block: tuple[int, int], stored: np.ndarray) -> np.ndarray:
+    return table.on_grid(scale_values(stored) if table.dtype == np.float32 else stored, shape, block)

@@ -1,1 +1,1 @@
-"""Quantized linear layers, one file a method, and the configs that ask for them."""
+"""Quantized linear layers, the configs that ask for them, and the packings that checkpoints store them in."""

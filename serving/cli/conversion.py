@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 _M_MMAP_THRESHOLD = -3
 
 
-def convert(config: EngineConfig, destination: Path, *, overwrite: bool) -> None:
+def convert(config: EngineConfig, destination: Path, *, overwrite: bool, quantize: str | None = None) -> None:
     """Writes the model as an orbax checkpoint. `destination` appears only once it is complete."""
     _configure_process()
     source = Path(config.model).expanduser().resolve()
@@ -34,12 +34,13 @@ def convert(config: EngineConfig, destination: Path, *, overwrite: bool) -> None
         raise ValueError(f"{destination} holds the source; name a new folder")
     check_destination(destination, overwrite=overwrite)
     folder = config.open_folder()
-    architecture = read_architecture(folder, config.quantization)
+    architecture = read_architecture(folder)
 
     with Readers(config.load_timeout, transfer_meter) as readers:
         dtype = None if config.dtype == "auto" else jnp.dtype(config.dtype)
         checkpoint = architecture.open_checkpoint(folder, "auto", readers)
-        conversion = Conversion(folder, untie_if_different(architecture, checkpoint, readers), checkpoint, dtype)
+        architecture = untie_if_different(architecture, checkpoint, readers)
+        conversion = Conversion(folder, architecture, checkpoint, dtype, quantize or config.quantization)
         if not any(map(folder.has, VOCABULARY_FILES)):
             logger.warning("%s has no tokenizer, so the result will need --tokenizer.", config.model)
         with staged(destination, overwrite=overwrite) as staging_folder:

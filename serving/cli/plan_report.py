@@ -35,6 +35,7 @@ class PlanReport:
     pipeline_layers: list[int]
     dtype: str
     quantization: str | None
+    weight_formats: str | None
     fits: bool
     # Why it does not fit, or why the context is lowered.
     shortfall: str | None
@@ -58,7 +59,11 @@ class PlanReport:
     smallest_mesh_for_full_context: int | None
 
     def __str__(self) -> str:
-        stored = f"{self.dtype} with FP8 weights ({self.quantization})" if self.quantization else self.dtype
+        stored = (
+            f"{self.dtype} with {self.weight_formats} weights ({self.quantization})"
+            if self.quantization
+            else self.dtype
+        )
         sizes = {
             "Weights": self.weight_bytes,
             "KV cache": self.kv_cache_bytes,
@@ -146,6 +151,7 @@ def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
         pipeline_layers=[len(stage.span) for stage in stages],
         dtype=placements[0].dtype.name,
         quantization="fp8" if architecture.quantizes else getattr(architecture.quantization, "method", None),
+        weight_formats=architecture.quantization.formats if architecture.quantization else None,
         fits=plan.fits,
         shortfall=None if plan.holds_context else plan.shortfall,
         usable_bytes=plan.usable_bytes,

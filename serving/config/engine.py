@@ -56,8 +56,11 @@ class EngineConfig:
     dtype: str = option("auto", "auto is float32 on a CPU and 16 bits on a GPU", choices=tuple(_DTYPES))
     quantization: str | None = option(
         None,
-        "fp8 quantizes 16-bit weights as they load; an FP8 checkpoint needs no setting",
-        choices=("fp8", "fbgemm_fp8", "compressed-tensors"),
+        "fp8 quantizes 16-bit weights as they load; a quantized checkpoint needs no setting",
+        choices=(
+            *("fp8", "fbgemm_fp8", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin"),
+            *("mxfp4", "modelopt", "modelopt_fp4"),
+        ),
     )
     tensor_parallel_size: int = option(1, "devices to split the model over; any count works", least=1)
     enable_expert_parallel: bool = option(False, "give each of those devices whole experts, not a slice of every one")
@@ -104,6 +107,9 @@ class EngineConfig:
     )
     matmul_backend: str = option("auto", "the same for matmuls on a CPU", choices=("auto", "native", "xla"))
     fp8_backend: str = option("auto", "the same for matmuls with FP8 weights", choices=("auto", "pallas", "xla"))
+    four_bit_backend: str = option(
+        "auto", "the same for matmuls with 4-bit weights", choices=("auto", "pallas", "native", "xla")
+    )
     expert_backend: str = option("auto", "the same for a mixture's experts", choices=("auto", "pallas", "xla"))
     limit_mm_per_prompt: dict | None = option(None, f'most images in a prompt (default: {{"image": {_MOST_IMAGES}}})')
     mm_processor_kwargs: dict | None = option(None, "changes to how images are prepared, as a JSON object")

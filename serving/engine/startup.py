@@ -183,7 +183,8 @@ def _find(
     if len(config.layout.ranks) > 1:
         process_group.require_same(f"a sample of the {name}", sample_digest(checkpoint, readers))
     architecture = untie_if_different(expected.architecture, checkpoint, readers)
-    types_depend_on_it = architecture.quantization or declared[0].placement.narrow_dtype is not None
+    placement = declared[0].placement
+    types_depend_on_it = architecture.quantization or placement.fp8_cache or placement.narrow_dtype is not None
     if architecture is not expected.architecture or types_depend_on_it:
         declared = [architecture.declare(stage.placement, checkpoint, stage.span) for stage in declared]
     return _IndexedModel(

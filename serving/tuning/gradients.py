@@ -16,6 +16,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from meshserve.kernels_pallas.four_bit.reference import DifferentiableFourBitMatmul
 from meshserve.kernels_pallas.fp8.reference import XlaFp8Matmul
 from meshserve.kernels_pallas.grouped.reference import DifferentiableGroupedMatmul
 from meshserve.model.adapters.adapter import LoRAWeights
@@ -28,7 +29,8 @@ from meshserve.model.layers.norm import RMSNorm
 from meshserve.model.layers.rope import Rotation
 from meshserve.model.layers.weight import Placement
 from meshserve.model.loader.lora import adaptable, slice_names, with_loras
-from meshserve.model.quantization.fp8 import Fp8Linear
+from meshserve.model.quantization.eight_bit import EightBitLinear
+from meshserve.model.quantization.four_bit import FourBitLinear
 from meshserve.model.text.decoder import Decoder, DecoderLayer, Head
 from meshserve.serving.tuning.batches import MicroBatch
 from meshserve.sharding.mesh import sharding
@@ -110,8 +112,10 @@ def _differentiable(model: Decoder) -> Decoder:
     """Returns a copy that shares the arrays, with XLA's matmuls for the GPU kernels, which have no derivatives."""
     model = jax.tree.map(lambda leaf: leaf, model)
     for _, module in nnx.iter_modules(model):
-        if isinstance(module, Fp8Linear):
+        if isinstance(module, EightBitLinear):
             module.matmul = XlaFp8Matmul()
+        elif isinstance(module, FourBitLinear):
+            module.matmul = DifferentiableFourBitMatmul(module.matmul)
         elif isinstance(module, Experts) and not module.down_proj.packed_matmul:
             module.matmul = DifferentiableGroupedMatmul()
         elif isinstance(module, Linear):

@@ -11,7 +11,8 @@ from pathlib import Path
 import jax
 
 PATH = Path(__file__).with_name("_kernels.abi3.so")
-_HANDLERS = "pack", "unpack_rows", "matmul", "matmul_with_lora", "attention", "store", "zeros"
+_MATMULS = "pack", "unpack_rows", "matmul", "matmul_with_lora", "pack_panels", "four_bit_matmul"
+_HANDLERS = *_MATMULS, "attention", "store", "zeros"
 # The files that give a container's quota and its period, under cgroups 2 and 1.
 _CGROUPS = Path("/sys/fs/cgroup")
 _QUOTA_FILES = ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]

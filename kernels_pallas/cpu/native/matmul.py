@@ -10,7 +10,6 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from meshserve.kernels_pallas.fp8.interface import FP8
 from meshserve.kernels_pallas.grouped.reference import XlaGroupedMatmul
 from meshserve.kernels_pallas.packed_matmul import PackedLoRA
 
@@ -48,14 +47,14 @@ class NativeMatmul:
         stacked, scale = jax.tree.map(lambda array: array.reshape(-1, array.shape[2]), (weight, scale))
         return _matmul(len(weight), x, stacked, _scale_of(weight, scale), group_sizes).astype(x.dtype)
 
-    def lookup(self, weight: Array, ids: Array) -> Array:
-        return _unpack_rows(1, weight, _scale_of(weight, None), ids)
+    def lookup(self, weight: Array, scale: Array | None, ids: Array) -> Array:
+        return _unpack_rows(1, weight, _scale_of(weight, scale), ids)
 
 
 def _scale_of(weight: Array, scale: Array | None) -> Array:
     """The scale, or an empty array, which is how the FFI is given None."""
-    if (weight.dtype == FP8) != (scale is not None):
-        raise TypeError("a weight has scales if and only if it is FP8")
+    if (weight.dtype.itemsize == 1) != (scale is not None):
+        raise TypeError("a weight has scales if and only if it has 8 bits")
     # A NumPy constant would become an input of the shard_map, and JAX 0.11 crashes on an empty one.
     return jnp.zeros((0, 0), jnp.float32) if scale is None else scale
 

@@ -8,12 +8,13 @@ from flax import nnx
 
 from meshserve.helpers import cdiv
 from meshserve.kernels_pallas.attention.segments import GPU_TILE
-from meshserve.kernels_pallas.fp8.interface import FP8
+from meshserve.kernels_pallas.runs import ITERATION_BYTES
 from meshserve.model.layers.delta_net import GatedDeltaNet
 from meshserve.model.layers.experts import Experts
 from meshserve.model.layers.latent_attention import LatentAttention
 from meshserve.model.layers.mlp import GatedMLP, PlainMLP
 from meshserve.model.loader.lora import declare_loras
+from meshserve.model.quantization.method import QuantizedLinear
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.engine.memory.devices import GIB, Device
 from meshserve.serving.engine.scheduler.capacity import Capacity
@@ -53,7 +54,7 @@ class Needs(NamedTuple):
 
 
 def bytes_per_device(tree: Any) -> int:
-    return sum(_elements(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def weights_read(model: Decoder, streams: float) -> float:
@@ -139,10 +140,9 @@ def _reserved_bytes(model: Decoder, device: Device) -> int:
     """The memory that no compiled program accounts for."""
     # The tables that are only looked up in are left out.
     weights = jax.tree.leaves([model.layers, model.vision, model.head])
-    # Where no kernel takes an FP8 weight, XLA widens it for the length of its matmul.
-    widened = (
-        max((_elements(leaf) for leaf in weights if leaf.dtype == FP8), default=0) * model.placement.dtype.itemsize
-    )
+    # Where no kernel takes a quantized weight, XLA widens it for the length of its matmul.
+    modules = (module for _, module in nnx.iter_modules(nnx.List([model.layers, model.vision, model.head])))
+    widened = max((_widened_bytes(layer, model) for layer in modules if isinstance(layer, QuantizedLinear)), default=0)
     if device.is_cpu:
         return widened
     # A program that is compiled beside the cache is autotuned there, on copies of one kernel's operands. The two
@@ -150,5 +150,7 @@ def _reserved_bytes(model: Decoder, device: Device) -> int:
     return max(widened, *map(bytes_per_device, weights)) + _SLACK_BYTES
 
 
-def _elements(leaf: Any) -> int:
-    return math.prod(leaf.sharding.shard_shape(leaf.shape))
+def _widened_bytes(layer: QuantizedLinear, model: Decoder) -> int:
+    matrix = bytes_per_device(layer.weight) * layer.scheme.codes_per_byte * model.placement.dtype.itemsize
+    # Experts are widened a few at a time.
+    return min(matrix, max(matrix // layer.groups, ITERATION_BYTES))

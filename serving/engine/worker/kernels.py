@@ -5,12 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from meshserve.kernels_pallas.attention.interface import PagedAttention
 from meshserve.kernels_pallas.cpu.native import library
+from meshserve.kernels_pallas.cpu.native.four_bit import NativeFourBitMatmul
+from meshserve.kernels_pallas.fp8.interface import FP8
 from meshserve.kernels_pallas.registry import (
     ATTENTION,
     DELTA_RULE,
+    FOUR_BIT_MATMUL,
     FP8_MATMUL,
     GROUPED_MATMUL,
     PACKED_MATMUL,
@@ -18,6 +22,7 @@ from meshserve.kernels_pallas.registry import (
 )
 from meshserve.kernels_pallas.self_check.attention import SATURATED_ROWS, AttentionShape
 from meshserve.kernels_pallas.self_check.delta import DeltaShape
+from meshserve.kernels_pallas.self_check.four_bit import FourBitShape
 from meshserve.kernels_pallas.self_check.matmul import Fp8Shape, GroupedShape
 from meshserve.kernels_pallas.self_check.selection import KernelSelfCheck
 from meshserve.kernels_pallas.self_check.skinny_matmul import SkinnyShape
@@ -27,7 +32,9 @@ from meshserve.model.layers.delta_net import GatedDeltaNet
 from meshserve.model.layers.experts import Experts
 from meshserve.model.layers.latent_attention import LatentAttention
 from meshserve.model.layers.linear import Linear
-from meshserve.model.quantization.fp8 import Fp8Linear
+from meshserve.model.quantization.eight_bit import EightBitLinear
+from meshserve.model.quantization.four_bit import FourBitLinear
+from meshserve.model.quantization.method import QuantizedLinear
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.engine.scheduler.capacity import Capacity
@@ -63,14 +70,16 @@ def choose_kernels(
     mixtures = [module for module in modules if isinstance(module, Experts)]
     grouped = {id(layer) for mixture in mixtures for layer in mixture.projections}
 
+    _choose_four_bit_matmul(modules, dtype, tokens, config, self_check)
     if _wants_packed_matmul(config, self_check):
         _choose_packed_matmul(stages, config, self_check)
     modules = [module for module in modules if not (isinstance(module, Linear) and module.packed_matmul)]
-    mixtures = [mixture for mixture in mixtures if not mixture.down_proj.packed_matmul]
+    mixtures = [mixture for mixture in mixtures if all(map(_takes_grouped_kernels, mixture.projections))]
 
-    if layers := [module for module in modules if isinstance(module, Fp8Linear) and id(module) not in grouped]:
+    eight_bit = [module for module in modules if isinstance(module, EightBitLinear) and id(module) not in grouped]
+    if layers := [layer for layer in eight_bit if layer.weight.dtype == FP8]:
         fp8_shapes = (
-            Fp8Shape(_on_device(layer.weight), _on_device(layer.weight_scale), layer.scheme.activations, dtype, tokens)
+            Fp8Shape(_on_device(layer.weight), _on_device(layer.weight_scale), layer.activations, dtype, tokens)
             for layer in layers
         )
         fp8_matmul = self_check.select(FP8_MATMUL, fp8_shapes, config.fp8_backend)
@@ -98,10 +107,32 @@ def choose_kernels(
     return attention
 
 
+def _takes_grouped_kernels(layer: Linear) -> bool:
+    return not layer.packed_matmul and jnp.issubdtype(layer.weight.dtype, jnp.floating)
+
+
 def runs_natively(stages: list[Decoder]) -> bool:
     """Whether `choose_kernels` has chosen the native matmuls."""
     mixer = stages[0].own_layers[0].mixer
-    return getattr(mixer, mixer.adaptable[-1]).packed_matmul is not None
+    layer = getattr(mixer, mixer.adaptable[-1])
+    return bool(layer.packed_matmul) or isinstance(getattr(layer, "matmul", None), NativeFourBitMatmul)
+
+
+def _choose_four_bit_matmul(
+    modules: list[Any], dtype: DTypeLike, tokens: int, config: EngineConfig, self_check: KernelSelfCheck
+) -> None:
+    mixtures = {id(layer): module for module in modules if isinstance(module, Experts) for layer in module.projections}
+
+    def shape(layer: FourBitLinear) -> FourBitShape:
+        if not (mixture := mixtures.get(id(layer))):
+            return FourBitShape.of(layer.on_device, dtype, tokens, None, expert_parallel=False)
+        rows = tokens * mixture.config.per_token
+        return FourBitShape.of(layer.on_device, dtype, rows, mixture.on_device, expert_parallel=mixture.is_parallel)
+
+    if layers := [module for module in modules if isinstance(module, FourBitLinear)]:
+        matmul = self_check.select(FOUR_BIT_MATMUL, map(shape, layers), config.four_bit_backend)
+        for layer in layers:
+            layer.matmul = matmul
 
 
 def _choose_delta_rule(stages: list[Decoder], config: EngineConfig, self_check: KernelSelfCheck) -> None:
@@ -134,9 +165,11 @@ def _choose_packed_matmul(stages: list[Decoder], config: EngineConfig, self_chec
     grouped = {id(layer) for mixture in mixtures for layer in mixture.projections}
 
     def has_no_other_backend(layer: Linear) -> bool:
+        if isinstance(layer, FourBitLinear):
+            return False
         if id(layer) in grouped:
             return config.expert_backend == "auto"
-        return config.fp8_backend == "auto" or not isinstance(layer, Fp8Linear)
+        return config.fp8_backend == "auto" or not isinstance(layer, EightBitLinear)
 
     layers = [module for module in modules if isinstance(module, Linear) and has_no_other_backend(module)]
     if matmul := self_check.select(PACKED_MATMUL, (layer.weight.dtype for layer in layers), config.matmul_backend):
@@ -157,7 +190,7 @@ def choose_skinny_matmul(stages: list[Decoder], self_check: KernelSelfCheck) -> 
     shapes = [
         (layer, SkinnyShape(_on_device(layer.weight), placement.dtype, output_dtype, most_rows))
         for layer, output_dtype in layers
-        if not isinstance(layer, Fp8Linear)
+        if not isinstance(layer, QuantizedLinear)
     ]
     if shapes and (kernel := self_check.select(SKINNY_MATMUL, (shape for _, shape in shapes))):
         for layer, shape in shapes:

@@ -8,9 +8,9 @@ from meshserve import LLM
 from tests.tiny_models import CONFIGS
 from tests.tiny_recent import RECENT_FAMILIES
 
-INT4 = {
+INT3 = {
     "quant_method": "compressed-tensors",
-    "config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 4, "strategy": "group"}}},
+    "config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 3, "strategy": "group"}}},
 }
 
 
@@ -20,8 +20,8 @@ INT4 = {
         ({"model_type": "gpt2"}, "config.json: model_type 'gpt2' is not supported"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, "rope type 'dynamic' is not supported"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "'low_freq_factor' is missing"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization 'awq' is not supported.*use an FP8"),
-        ({"quantization_config": INT4}, "compressed-tensors with weights in int4 by group is not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization 'hqq' is not supported; use a 16-bit"),
+        ({"quantization_config": INT3}, "compressed-tensors with weights in int3 by group is not supported"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 1]}}, "two positive integers"),
         ({"hidden_size": None}, "'hidden_size' is missing"),
         ({"vocab_size": "301"}, "vocab_size must be a positive integer"),
@@ -78,7 +78,7 @@ def refusal(folder, config, files=()):
         ("deepseek_v3", {"scoring_func": "softmax"}, 'scoring_func of "softmax"'),
         ("deepseek_v3", {"index_topk": 2048}, "index_topk"),
         ("glm4_moe", {"is_causal": False}, "is_causal of false"),
-        ("glm4_moe", {"compression_config": INT4}, "int4 by group"),
+        ("glm4_moe", {"compression_config": INT3}, "int3 by group"),
         ("glm4_moe", {"quantization": {"bits": 4}}, "MLX"),
         ("gpt_oss", {"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'"),
         ("glm4_moe", {"model_type": "llava", "mm_vision_tower": "clip"}, "LLaVA's original releases"),

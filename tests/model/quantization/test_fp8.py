@@ -13,7 +13,7 @@ from meshserve import LLM
 from meshserve.kernels_pallas.cpu.fp8 import CpuFp8Matmul
 from meshserve.kernels_pallas.fp8.interface import FP8, Activations
 from meshserve.model.quantization.config import read_quantization
-from meshserve.model.quantization.fp8 import Fp8Linear
+from meshserve.model.quantization.eight_bit import EightBitLinear
 from meshserve.serving.cli.conversion import convert
 from meshserve.serving.config.engine import EngineConfig
 from tests.fp8_models import LAYOUTS, RUN_WHOLE, fp8_tensors
@@ -26,8 +26,10 @@ def restored_weights(model):
     """Each FP8 layer's real weights, put back together from the devices, by their stored names."""
     weights = {}
     for path, layer in nnx.iter_modules(model):
-        if isinstance(layer, Fp8Linear):
-            scale = np.kron(np.asarray(layer.weight_scale[...]), np.ones(layer.scale_block, np.float32))
+        if isinstance(layer, EightBitLinear):
+            scale = np.kron(
+                np.asarray(layer.weight_scale[...]), np.ones(layer.block_on_device(*layer.scheme.tables), np.float32)
+            )
             by_shard = np.split(np.asarray(layer.weight[...]).astype(np.float32) * scale, len(layer.outputs[0].runs))
             first_row = 0
             for (rows, columns), module in layer.weight.slices:
@@ -133,7 +135,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
         ({UP + "_scale": None}, f"has no tensor {UP}_scale"),
         ({UP + "_scale": np.ones((7, 1), np.float32)}, r"has shape \(7, 1\), but config.json calls for \(101, 1\)"),
         ({UP: np.ones((101, 72), np.float32)}, "run as one matmul, but are not quantized alike"),
-        ({"model.embed_tokens.weight": np.ones((301, 72), FP8)}, "embed_tokens.weight is stored as float8_e4m3fn"),
+        ({"model.embed_tokens.weight": np.ones((301, 72), FP8)}, "has no tensor model.embed_tokens.weight_scale"),
     ],
 )
 def test_a_faulty_tensor_is_named(tiny_model, tmp_path, changes, message):

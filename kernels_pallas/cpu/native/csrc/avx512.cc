@@ -13,6 +13,16 @@ constexpr int kTileRows = 12;
 ALWAYS_INLINE Words Extend(Halves bits) { return Words(_mm512_cvtepu16_epi32(__m256i(bits))); }
 ALWAYS_INLINE Floats FromFloat16(Halves bits) { return Floats(_mm512_cvtph_ps(__m256i(bits))); }
 
+ALWAYS_INLINE Ints ExtendSigned(Bytes bytes) { return Ints(_mm512_cvtepi8_epi32(__m128i(bytes))); }
+
+// The number that the lowest four bits of each lane stand for.
+template <bool IsFp4>
+ALWAYS_INLINE Floats FromCode(Words bits) {
+  constexpr Floats kFp4 = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  constexpr Floats kIntegers = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+  return Floats(_mm512_permutexvar_ps(__m512i(bits), __m512(IsFp4 ? kFp4 : kIntegers)));
+}
+
 // Intel's CPUs have the instruction too, but it is on AMD's that it is known to beat two multiply-adds.
 bool HasDotPairs() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
 
@@ -26,11 +36,12 @@ ALWAYS_INLINE Floats DotPairs(Floats sum, Floats a, Floats b) {
 #include "panels.inc"
 #include "lora.inc"
 #include "matmul.inc"
+#include "four_bit.inc"
 #include "attention.inc"
 
 }  // namespace
 
-const Kernels kAvx512Kernels = {"AVX-512", Pack, UnpackRows, Multiply, Attend};
+const Kernels kAvx512Kernels = {"AVX-512", Pack, UnpackRows, Multiply, PackPanels, MultiplyFourBit, Attend};
 
 }  // namespace meshserve
 END_TARGET

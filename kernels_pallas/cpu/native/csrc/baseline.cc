@@ -29,6 +29,17 @@ ALWAYS_INLINE Floats FromFloat16(Halves bits) {
 #endif
 }
 
+ALWAYS_INLINE Ints ExtendSigned(Bytes bytes) { return __builtin_convertvector(bytes, Ints); }
+
+template <bool IsFp4>
+ALWAYS_INLINE Floats FromCode(Words bits) {
+  if constexpr (!IsFp4) return __builtin_convertvector(Ints(bits & 15) - 8, Floats);
+  // From 2 on, the three bits are a float's lowest of exponent and highest of mantissa.
+  const Ints low = Ints(bits & 7);
+  const Floats magnitude = low < 2 ? __builtin_convertvector(low, Floats) * 0.5f : Floats((low + 252) << 22);
+  return Floats(Words(magnitude) | (bits & 8) << 28);
+}
+
 bool HasDotPairs() { return false; }
 Floats DotPairs(Floats sum, Floats, Floats) { __builtin_unreachable(); }
 
@@ -36,10 +47,11 @@ Floats DotPairs(Floats sum, Floats, Floats) { __builtin_unreachable(); }
 #include "panels.inc"
 #include "lora.inc"
 #include "matmul.inc"
+#include "four_bit.inc"
 #include "attention.inc"
 
 }  // namespace
 
-const Kernels kBaselineKernels = {kName, Pack, UnpackRows, Multiply, Attend};
+const Kernels kBaselineKernels = {kName, Pack, UnpackRows, Multiply, PackPanels, MultiplyFourBit, Attend};
 
 }  // namespace meshserve

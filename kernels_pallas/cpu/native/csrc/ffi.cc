@@ -15,21 +15,23 @@ template <size_t Rank>
 using Floats = ffi::Buffer<ffi::F32, Rank>;
 template <size_t Rank>
 using Ints = ffi::Buffer<ffi::S32, Rank>;
+using Bytes = ffi::Buffer<ffi::U8, 2>;
 
 const Kernels* kernels = &kBaselineKernels;
 
-// Python passes only these four types.
+// Python passes only these types, and unsigned bytes as scales.
 Format FormatOf(Any buffer) {
   const ffi::DataType type = buffer.element_type();
   if (ffi::ByteWidth(type) == 2) return type == ffi::BF16 ? Format::kBfloat16 : Format::kFloat16;
+  if (type == ffi::S8 || type == ffi::U8) return Format::kInt8;
   return type == ffi::F32 ? Format::kFloat32 : Format::kFp8;
 }
 
-// The groups lie one below another. Only FP8 weights have scales; others come with an empty array.
+// The groups lie one below another. Only 8-bit weights have scales; others come with an empty array.
 Weights WeightsOf(Any weight, int64_t groups, std::optional<Floats<2>> scale = {}) {
   const auto sizes = weight.dimensions();
   Weights weights = {weight.untyped_data(), FormatOf(weight), groups, sizes[0] / groups, sizes[1], nullptr, 1, 1};
-  if (scale && weights.format == Format::kFp8) {
+  if (scale && SizeOf(weights.format) == 1) {
     weights.scales = scale->typed_data();
     weights.row_blocks = scale->dimensions()[0] / groups;
     weights.column_blocks = scale->dimensions()[1];
@@ -90,6 +92,38 @@ ffi::Error MultiplyWithLoRA(Floats<2> x, Any weight, Floats<2> scale, Floats<3> 
               .ends = {ends.begin(), ends.size()},
           },
   });
+  return ffi::Error::Success();
+}
+
+ffi::Error PackPanels(Any matrix, int64_t element_bytes, bool undo, ffi::Result<Any> packed) {
+  const int64_t rows = matrix.dimensions()[0];
+  kernels->pack_panels(static_cast<const char*>(matrix.untyped_data()), rows, matrix.size_bytes() / rows / element_bytes,
+                       element_bytes, undo, static_cast<char*>(packed->untyped_data()));
+  return ffi::Error::Success();
+}
+
+ffi::Error MultiplyFourBit(Floats<2> x, Any codes, Any scales, Bytes zero_points, Floats<2> row_scales,
+                           Ints<1> group_sizes, int64_t groups, bool is_fp4, ffi::Result<Floats<2>> y,
+                           ffi::Result<Floats<2>> scratch) {
+  Weights weights = WeightsOf(codes, groups);
+  weights.inputs *= 2;
+  kernels->four_bit_matmul(
+      {
+          .x = x.typed_data(),
+          .rows = x.dimensions()[0],
+          .weights = weights,
+          .group_sizes = UnlessEmpty(group_sizes),
+          .y = y->typed_data(),
+          .scratch = scratch->typed_data(),
+      },
+      {
+          .scales = scales.untyped_data(),
+          .zero_points = UnlessEmpty(zero_points),
+          .row_scales = UnlessEmpty(row_scales),
+          .scale_format = FormatOf(scales),
+          .group_size = weights.inputs / scales.dimensions()[1],
+          .is_fp4 = is_fp4,
+      });
   return ffi::Error::Success();
 }
 
@@ -190,6 +224,22 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(meshserve_matmul_with_lora, MultiplyWithLoRA,
                                   .Arg<Ints<1>>()
                                   .Attr<ffi::Span<const int64_t>>("ends")
                                   .Attr<bool>("x_is_bfloat16")
+                                  .Ret<Floats<2>>()
+                                  .Ret<Floats<2>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(meshserve_pack_panels, PackPanels,
+                              ffi::Ffi::Bind().Arg<Any>().Attr<int64_t>("element_bytes").Attr<bool>("undo").Ret<Any>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(meshserve_four_bit_matmul, MultiplyFourBit,
+                              ffi::Ffi::Bind()
+                                  .Arg<Floats<2>>()
+                                  .Arg<Any>()
+                                  .Arg<Any>()
+                                  .Arg<Bytes>()
+                                  .Arg<Floats<2>>()
+                                  .Arg<Ints<1>>()
+                                  .Attr<int64_t>("groups")
+                                  .Attr<bool>("is_fp4")
                                   .Ret<Floats<2>>()
                                   .Ret<Floats<2>>());
 

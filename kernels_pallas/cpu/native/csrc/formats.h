@@ -1,4 +1,4 @@
-// The floating-point formats of weights and KV caches, with scalar conversions from and to float.
+// The formats of weights and KV caches, with scalar conversions from and to float.
 #pragma once
 
 #include <algorithm>
@@ -8,9 +8,9 @@
 
 namespace meshserve {
 
-enum class Format { kFloat32, kBfloat16, kFloat16, kFp8 };
+enum class Format { kFloat32, kBfloat16, kFloat16, kFp8, kInt8 };
 
-inline int64_t SizeOf(Format format) { return format == Format::kFloat32 ? 4 : format == Format::kFp8 ? 1 : 2; }
+inline int64_t SizeOf(Format format) { return format == Format::kFloat32 ? 4 : format >= Format::kFp8 ? 1 : 2; }
 
 struct Bfloat16 {
   static constexpr float kLargest = 0x1.fep127f;
@@ -52,15 +52,22 @@ struct SmallFloat {
 using Float16 = SmallFloat<uint16_t, 10, 15, 65504>;
 using Fp8 = SmallFloat<uint8_t, 3, 7, 448>;
 
-// Calls `function` with a null pointer to the format's type.
+// Calls `function` with a null pointer to the type of a floating-point format.
 template <typename Function>
 void WithType(Format format, Function function) {
   switch (format) {
     case Format::kFloat32: return function(static_cast<float*>(nullptr));
     case Format::kBfloat16: return function(static_cast<Bfloat16*>(nullptr));
     case Format::kFloat16: return function(static_cast<Float16*>(nullptr));
-    case Format::kFp8: return function(static_cast<Fp8*>(nullptr));
+    default: return function(static_cast<Fp8*>(nullptr));
   }
+}
+
+// The same for a weight, which may also be int8.
+template <typename Function>
+void WithWeightType(Format format, Function function) {
+  if (format == Format::kInt8) return function(static_cast<int8_t*>(nullptr));
+  WithType(format, function);
 }
 
 }  // namespace meshserve

@@ -15,10 +15,23 @@ struct Weights {
   int64_t groups;
   int64_t outputs;
   int64_t inputs;
-  // FP8 only: [groups, row_blocks, column_blocks], which tile each matrix evenly.
+  // 8-bit formats only: [groups, row_blocks, column_blocks], which tile each matrix evenly.
   const float* scales;
   int64_t row_blocks;
   int64_t column_blocks;
+};
+
+// What turns 4-bit codes into numbers, as four_bit/interface.py has it. The first two are packed in panels.
+struct FourBitTables {
+  const void* scales;
+  // Null for none.
+  const uint8_t* zero_points;
+  const float* row_scales;
+  // kInt8 stands for bytes that are powers of two.
+  Format scale_format;
+  // A multiple of 8.
+  int64_t group_size;
+  bool is_fp4;
 };
 
 // The adapters of a dense layer, as packed_matmul.py's PackedLoRA has them. No slots means none.
@@ -110,6 +123,10 @@ struct Kernels {
   // Reads whole rows of packed weights, counted through all groups, and applies their scales. Other ids give zeros.
   void (*unpack_rows)(const Weights& packed, const int32_t* ids, int64_t count, float* rows);
   void (*matmul)(const Matmul&);
+  // Transposes each panel of a matrix of opaque elements, or undoes that. Its rows are a multiple of 32.
+  void (*pack_panels)(const char* from, int64_t rows, int64_t columns, int64_t element_bytes, bool undo, char* to);
+  // The weights are 4-bit codes, packed in panels of 32-bit words. Their format is not read.
+  void (*four_bit_matmul)(const Matmul&, const FourBitTables&);
   void (*attend)(const Attention&);
 };
 

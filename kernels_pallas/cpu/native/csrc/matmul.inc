@@ -50,9 +50,10 @@ void AddWholePanel(const Matmul& matmul, const Block& block, int64_t first_outpu
       const TileRow last = {Widen(panel + 2 * pairs * kColumns), Widen(panel + 2 * pairs * kColumns + kLanes)};
       MultiplyBlock(matmul, block, 2 * pairs, 1, FloatRows{reinterpret_cast<const float*>(&last), kColumns}, sums);
     }
-  } else if constexpr (!std::is_same_v<T, Fp8>) {
+  } else if constexpr (sizeof(T) > 1) {
     MultiplyBlock(matmul, block, 0, weights.inputs, PanelRows<T>{panel, {}, prefetch_bytes}, sums);
   } else {
+    constexpr float kFactor = std::is_same_v<T, Fp8> ? kFp8Factor : 1;
     const float* scales[kColumns];
     for (int column = 0; column < kColumns; ++column) {
       scales[column] = ScalesOf(weights, block.group, first_output + column);
@@ -61,13 +62,13 @@ void AddWholePanel(const Matmul& matmul, const Block& block, int64_t first_outpu
     for (int64_t begin = 0, depth; begin < weights.inputs; begin += depth) {
       depth = std::min(scaled_rows - begin % scaled_rows, kWidenedRows);
       float own[kColumns];
-      for (int column = 0; column < kColumns; ++column) own[column] = scales[column][begin / scaled_rows] * kFp8Factor;
+      for (int column = 0; column < kColumns; ++column) own[column] = scales[column][begin / scaled_rows] * kFactor;
       const PanelRows<T> rows = {panel + begin * kColumns, {Load(own), Load(own + kLanes)}, kPrefetchBytes};
       if (block.tiles.count == 1) {
         MultiplyBlock(matmul, block, begin, depth, rows, sums);
         continue;
       }
-      // Widening FP8 costs too much to repeat for each tile.
+      // Widening bytes costs too much to repeat for each tile.
       TileRow widened[kWidenedRows];
       for (int64_t k = 0; k < depth; ++k) widened[k] = rows[k];
       MultiplyBlock(matmul, block, begin, depth, FloatRows{reinterpret_cast<float*>(widened), kColumns}, sums);
@@ -159,7 +160,9 @@ std::vector<Block> CutIntoBlocks(const Matmul& matmul) {
   return blocks;
 }
 
-void Multiply(const Matmul& matmul) {
+// Packs x, and then calls `multiply(block, first_output)` for each panel of each block.
+template <typename Function>
+void ForEachPanel(const Matmul& matmul, int64_t matrix_bytes, const Function& multiply) {
   std::vector<Block> blocks = CutIntoBlocks(matmul);
   int64_t tiles = 0;
   for (const Block& block : blocks) tiles = std::max<int64_t>(tiles, std::max<int64_t>(block.tiles.count, block.adapted.size()));
@@ -171,11 +174,14 @@ void Multiply(const Matmul& matmul) {
     if (tile < std::ssize(block.adapted)) Shrink(matmul.lora, matmul.x + block.first_row * inputs, inputs, block.adapted[tile]);
   });
   const int64_t panels = CeilDiv(matmul.weights.outputs, kColumns);
-  WithType(matmul.weights.format, [&]<typename T>(T*) {
-    ParallelFor(blocks.size() * panels,
-                [&](int64_t task) { MultiplyPanel<T>(matmul, blocks[task / panels], task % panels * kColumns); });
-  });
-  const Weights& weights = matmul.weights;
+  ParallelFor(blocks.size() * panels, [&](int64_t task) { multiply(blocks[task / panels], task % panels * kColumns); });
   // Which experts come next cannot be foreseen.
-  NoteWeightsRead(weights.data, weights.groups == 1 ? weights.outputs * weights.inputs * SizeOf(weights.format) : 0);
+  NoteWeightsRead(matmul.weights.data, matmul.weights.groups == 1 ? matrix_bytes : 0);
+}
+
+void Multiply(const Matmul& matmul) {
+  WithWeightType(matmul.weights.format, [&]<typename T>(T*) {
+    ForEachPanel(matmul, matmul.weights.outputs * matmul.weights.inputs * sizeof(T),
+                 [&](const Block& block, int64_t first_output) { MultiplyPanel<T>(matmul, block, first_output); });
+  });
 }

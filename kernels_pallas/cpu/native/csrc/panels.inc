@@ -34,7 +34,7 @@ void UnpackRow(const Weights& weights, int64_t group, int64_t output, int64_t be
                int64_t stride) {
   const T* from = MatrixOf<T>(weights, group);
   for (int64_t k = begin; k < end; ++k) to[(k - begin) * stride] = float(from[PackedIndex<T>(weights, output, k)]);
-  if constexpr (std::is_same_v<T, Fp8>) {
+  if constexpr (sizeof(T) == 1) {
     const float* scales = ScalesOf(weights, group, output);
     const int64_t block = weights.inputs / weights.column_blocks;
     for (int64_t k = begin; k < end; ++k) to[(k - begin) * stride] *= scales[k / block];
@@ -45,7 +45,7 @@ void UnpackRow(const Weights& weights, int64_t group, int64_t output, int64_t be
 template <typename T>
 struct PanelRows {
   const T* data;
-  // FP8 only.
+  // 8-bit formats only.
   TileRow scales;
   int64_t prefetch_bytes;
 
@@ -61,7 +61,7 @@ struct PanelRows {
       const Words low = Load<Words>(pairs);
       const Words high = Load<Words>(pairs + kColumns);
       return k & 1 ? TileRow{Floats(low & 0xffff0000u), Floats(high & 0xffff0000u)} : TileRow{Floats(low << 16), Floats(high << 16)};
-    } else if constexpr (std::is_same_v<T, Fp8>) {
+    } else if constexpr (sizeof(T) == 1) {
       return {WidenUnscaled(row) * scales.low, WidenUnscaled(row + kLanes) * scales.high};
     } else {
       return {Widen(row), Widen(row + kLanes)};
@@ -76,7 +76,7 @@ ALWAYS_INLINE Floats MultiplyAdd(const PairRows&, Floats sum, float a, Floats b)
 
 void Pack(const Weights& plain, void* packed) {
   const int64_t panels = CeilDiv(plain.outputs, kColumns);
-  WithType(plain.format, [&]<typename T>(T*) {
+  WithWeightType(plain.format, [&]<typename T>(T*) {
     AskForHugePages(packed, plain.groups * plain.outputs * plain.inputs * sizeof(T));
     ParallelFor(plain.groups * panels, [&](int64_t task) {
       const int64_t group = task / panels;
@@ -92,7 +92,7 @@ void Pack(const Weights& plain, void* packed) {
 }
 
 void UnpackRows(const Weights& packed, const int32_t* ids, int64_t count, float* rows) {
-  WithType(packed.format, [&]<typename T>(T*) {
+  WithWeightType(packed.format, [&]<typename T>(T*) {
     ParallelFor(count, [&](int64_t number) {
       const int64_t id = ids[number];
       float* row = rows + number * packed.inputs;

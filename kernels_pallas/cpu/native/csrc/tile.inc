@@ -19,6 +19,9 @@ ALWAYS_INLINE Floats WidenUnscaled(const Fp8* from) {
   return FromFloat16(__builtin_convertvector(Load<Bytes>(from), Halves) * 128 & ~0x4000);
 }
 ALWAYS_INLINE Floats Widen(const Fp8* from) { return WidenUnscaled(from) * kFp8Factor; }
+ALWAYS_INLINE Floats WidenUnscaled(const int8_t* from) {
+  return __builtin_convertvector(ExtendSigned(Load<Bytes>(from)), Floats);
+}
 
 // A tile's right operand as floats, with its rows `stride` apart.
 struct FloatRows {

@@ -60,7 +60,7 @@ def weight():
 
 
 def test_rows_are_read_back_from_a_packed_weight_and_other_ids_give_zeros(weight):
-    rows = MATMUL.lookup(MATMUL.pack(weight, 1), np.array([0, 33, 69, 70, -1], np.int32))
+    rows = MATMUL.lookup(MATMUL.pack(weight, 1), None, np.array([0, 33, 69, 70, -1], np.int32))
     np.testing.assert_array_equal(rows, np.pad(weight[[0, 33, 69]].astype(np.float32), ((0, 2), (0, 0))))
 
 
