@@ -39,6 +39,8 @@ class AttentionConfig:
     qk_norm: bool = False
     # Whether `q_proj` also gives each head a gate, whose sigmoid multiplies the head's output.
     output_gate: bool = False
+    # Of its input, where that is not the decoder's hidden size.
+    input_size: int | None = None
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -73,7 +75,8 @@ class SelfAttention(HasCacheScales, nnx.Module):
         outputs: dict[str, Dim] = {
             f"{name}_proj": queries if name == "q" else self.kv_heads.times(config.head_dim) for name in projections
         }
-        self.qkv_proj = Linear(hidden, outputs, placement, bias=config.qkv_bias, stored_fused=decoder.stored_fused)
+        inputs = split(placement.mesh, "hidden", config.input_size or decoder.hidden_size)
+        self.qkv_proj = Linear(inputs, outputs, placement, bias=config.qkv_bias, stored_fused=decoder.stored_fused)
         norm = unsplit(config.head_dim), decoder.norm_eps, placement, decoder.norm_offset
         self.q_norm = RMSNorm(*norm) if config.qk_norm else None
         self.k_norm = RMSNorm(*norm) if config.qk_norm and "k" in projections else None

@@ -1,7 +1,7 @@
 """A decoder's sizes and options, as data. Each layer has its own."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol
 
 from meshserve.model.layers.cache_spec import CacheSpec
@@ -20,6 +20,20 @@ class MixerConfig(Protocol):
 
     def build(self, decoder: "DecoderConfig", placement: Placement) -> Any:
         """Declares a module that takes `(x, rotation, cache, batch)`, and returns its output and the new cache."""
+
+
+class DraftHeadConfig(Protocol):
+    """Describes a speculation head, which drafts tokens from a model's own hidden states."""
+
+    @property
+    def tapped_layers(self) -> tuple[int, ...]:
+        """The layers whose inputs it reads. With none, it reads the model's last hidden state."""
+
+    def build(self, decoder: "DecoderConfig", placement: Placement) -> Any:
+        """Declares a `DraftHead` for this model."""
+
+    def stored_names(self, name: str) -> list[str]:
+        """The names that a checkpoint may have for one of its tensors."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +121,7 @@ class DecoderConfig:
     overflows_float16: bool = False
     # An embedder or a classifier has this in place of the head.
     pooler: PoolerConfig | None = None
+    draft_head: DraftHeadConfig | None = field(default=None, compare=False)
 
     # Whether every token of a prompt sees every other, so that a prompt runs in one step.
     is_encoder: ClassVar[bool] = False

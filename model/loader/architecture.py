@@ -8,12 +8,12 @@ from flax import nnx
 
 from meshserve.kernels_pallas.four_bit.interface import LARGEST_GROUP
 from meshserve.model.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.checkpoints.folder import ModelFolder, StoredConfig
 from meshserve.model.checkpoints.readers import Readers
 from meshserve.model.layers.activations import activation
 from meshserve.model.layers.cache_scales import CACHE_SCALE_NAMES, HasCacheScales
 from meshserve.model.layers.cache_spec import SharedKV
-from meshserve.model.layers.config import DecoderConfig
+from meshserve.model.layers.config import DecoderConfig, DraftHeadConfig
 from meshserve.model.layers.linear import Embedding, Linear
 from meshserve.model.layers.weight import Placement, WeightSlice
 from meshserve.model.loader.pooler_tensors import label_token_ids, with_classifier_from_head, with_dense_modules
@@ -23,13 +23,17 @@ from meshserve.model.quantization.config import OWN_QUANTIZATIONS, Quantization,
 from meshserve.model.quantization.four_bit import FourBitScheme
 from meshserve.model.quantization.method import Scheme
 from meshserve.model.quantization.stored import stored_scheme
+from meshserve.model.text import eagle3
 from meshserve.model.text.decoder import Decoder
 from meshserve.model.text.families import TEXT_FAMILIES, Family
+from meshserve.model.text.mtp import MtpConfig
 from meshserve.model.vision.config import VisionConfig
 from meshserve.model.vision.encoders import declare_encoder
 from meshserve.model.vision.families import VISION_FAMILIES, read_vision_config
 from meshserve.sharding.layout import stage_layers
 
+# What the paths of a speculation head's weights begin with.
+DRAFT_HEAD = "draft_head."
 # Also the side of a block of scales, which then never straddles two devices.
 _EIGHT_BIT_EXPERT_ALIGNMENT = 128
 # What the 4-bit kernels tile by.
@@ -48,7 +52,11 @@ class Architecture:
     quantization: Quantization | None = None
     # Whether the weights are stored in 16 bits, and quantized as they load.
     quantizes: bool = False
-    has_mtp_layer: bool = False
+    # The multi-token prediction head that its checkpoint has, whether or not it is loaded.
+    mtp: MtpConfig | None = None
+
+    def with_draft_head(self, head: DraftHeadConfig | None) -> "Architecture":
+        return replace(self, config=replace(self.config, draft_head=head))
 
     def quantized(self, method: str = "fp8") -> "Architecture":
         """Returns the architecture with its weights quantized as they are read, which must be as floats."""
@@ -64,6 +72,8 @@ class Architecture:
         # Of two tied tensors, either may be the one that was saved.
         tied = ["lm_head.weight"] if self.config.tied_head and path == "embed_tokens.weight" else []
         own = ".".join([*parents, leaf])
+        if self.config.draft_head and own.startswith(DRAFT_HEAD):
+            return self.config.draft_head.stored_names(own.removeprefix(DRAFT_HEAD))
         names = [own] if _is_vision(path) else list(map(self.family.stored_name, (own, *tied)))
         if pooler:
             return [spelling for name in names for spelling in self.family.spellings(name)]
@@ -155,6 +165,8 @@ class Architecture:
         """The scheme of one slice of a layer, which a checkpoint has under one of `names`."""
         assert self.quantization
         module = names[0].removesuffix(".weight")
+        if module.startswith(eagle3.PREFIX):
+            return None
         if checkpoint and not self.quantizes:
             name = checkpoint.find(*names)
             scheme = stored_scheme(checkpoint.tensors, name.removesuffix(".weight"), self.quantization)
@@ -182,6 +194,13 @@ def _is_vision(path: str) -> bool:
     return path.startswith("vision.")
 
 
+def _read_mtp(stored: StoredConfig, family: Family, config: DecoderConfig) -> MtpConfig | None:
+    stored = StoredConfig(stored | stored.section("text_config"))
+    if stored.get("num_nextn_predict_layers"):
+        return MtpConfig(family.stored_name, config.num_layers)
+    return MtpConfig(family.stored_name, None) if stored.get("mtp_num_hidden_layers") else None
+
+
 def read_architecture(folder: ModelFolder, quantization: str | None = None) -> Architecture:
     """Reads the folder's config. `quantization` is the user's argument: fp8, or the checkpoint's own method."""
     vision = read_vision_config(folder)
@@ -196,10 +215,9 @@ def read_architecture(folder: ModelFolder, quantization: str | None = None) -> A
         if _KERNEL_NAMES.get(quantization or "", quantization) not in allowed:
             how = f"as {found.method}" if found else "unquantized"
             raise ValueError(f"quantization is {quantization}, but the model is stored {how}; leave it out")
-        has_mtp_layer = bool(stored.get("num_nextn_predict_layers"))
         config = family.read_config(stored)
         if pooling := read_pooling_config(folder):
             config = replace(config, pooler=pooling.pooler)
-        architecture = Architecture(config, family, vision, found, has_mtp_layer=has_mtp_layer)
+        architecture = Architecture(config, family, vision, found, mtp=_read_mtp(stored, family, config))
         activation(architecture.config.activation)
         return architecture.quantized() if quantization and not found else architecture

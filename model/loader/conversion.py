@@ -43,6 +43,8 @@ class Conversion:
         self._folder = folder
         self._dtype = dtype
         self._quantization = None if quantization == "fp8" and architecture.quantization else quantization
+        if (mtp := architecture.mtp) and checkpoint.tensors.keys() & mtp.stored_names("fc.weight"):
+            architecture = architecture.with_draft_head(mtp)
         if self._quantization:
             checkpoint = _dequantized(checkpoint, architecture)
             architecture = architecture.quantized(self._quantization)

@@ -60,14 +60,19 @@ def untie_if_different(
     tied = [checkpoint.tensors[name] for name in names if name in checkpoint.tensors]
     if architecture.config.pooler or len(tied) < 2 or tied[0].shape != tied[1].shape or len(tied[0].shape) != 2:
         return architecture
-    # Training moves every row of a head, or at least those of the added tokens, which come last.
-    rows = range(tied[0].shape[0])
-    samples = [[_read_rows(tensor, run, readers) for run in (rows[:8], rows[-8:])] for tensor in tied]
-    if all(np.allclose(a, b, rtol=2**-7, atol=1e-6) for a, b in zip(*samples, strict=True)):
+    if look_alike(*tied, readers=readers):
         return architecture
     if warn:
         logger.warning("config.json ties the head to the embedding, but %s differs from it. Using both.", names[1])
     return replace(architecture, config=replace(architecture.config, tied_head=False))
+
+
+def look_alike(*tables: StoredTensor, readers: Readers) -> bool:
+    """Whether two token tables of one shape are the same but for rounding, by a sample of their rows."""
+    # Training moves every row of a head, or at least those of the added tokens, which come last.
+    rows = range(tables[0].shape[0])
+    samples = [[_read_rows(tensor, run, readers) for run in (rows[:8], rows[-8:])] for tensor in tables]
+    return all(np.allclose(a, b, rtol=2**-7, atol=1e-6) for a, b in zip(*samples, strict=True))
 
 
 def sample_digest(checkpoint: Checkpoint, readers: Readers) -> str:
@@ -124,7 +129,7 @@ def unused_tensors(
 
 def _is_ignored(name: str, architecture: Architecture) -> bool:
     # A multi-token prediction head is stored as a layer after the last.
-    mtp = architecture.has_mtp_layer and rf"\bmodel\.layers\.{architecture.config.num_layers}\."
+    mtp = architecture.mtp and rf"\bmodel\.layers\.{architecture.config.num_layers}\."
     vision = architecture.vision and architecture.vision.ignored_tensors
     # AutoGPTQ saved a bias of zeros with every layer.
     biases = getattr(architecture.quantization, "method", None) == "gptq" and r"\.bias$"

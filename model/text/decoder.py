@@ -50,6 +50,8 @@ class Route(NamedTuple):
 
     place: CachePlace
     rope: int | None
+    # Whether the speculation head reads its input.
+    is_tapped: bool = False
 
 
 class DecoderLayer(nnx.Module):
@@ -126,6 +128,7 @@ class Decoder(nnx.Module):
         self.norm = hidden_norm(config, placement) if self.is_last and not config.is_encoder else None
         self.lm_head = Linear(hidden, vocab, placement) if has_head and not config.tied_head else None
         self.pooler = Pooler(config.pooler, placement) if self.is_last and config.pooler else None
+        self.draft_head = config.draft_head.build(config, placement) if config.draft_head else None
 
     @property
     def own_layers(self) -> list[DecoderLayer]:
@@ -140,11 +143,20 @@ class Decoder(nnx.Module):
     def routes(self) -> list[Route]:
         """One for each of this stage's layers."""
         ropes = self.config.ropes
-        own_ropes = (self.config.layers[number].mixer.rope for number in self.span)
-        places = self.cache_layout.places
-        return [
-            Route(place, ropes.index(rope) if rope else None) for place, rope in zip(places, own_ropes, strict=True)
-        ]
+        routes = []
+        for number, place in zip(self.span, self.cache_layout.places, strict=True):
+            rope = self.config.layers[number].mixer.rope
+            routes.append(Route(place, ropes.index(rope) if rope else None, number in self.tapped_layers))
+        return routes
+
+    @property
+    def tapped_layers(self) -> tuple[int, ...]:
+        return self.config.draft_head.tapped_layers if self.config.draft_head else ()
+
+    @property
+    def mixers(self) -> list[Any]:
+        """Those of this stage's layers, and of the speculation head."""
+        return [layer.mixer for layer in self.own_layers] + ([self.draft_head.layer.mixer] if self.draft_head else [])
 
     @jax.named_scope("embedding")
     def embed(
@@ -166,7 +178,11 @@ class Decoder(nnx.Module):
         return Head(linear, self.config.logit_cap) if linear and self.is_last and not self.pooler else None
 
     def cache_shapes(self, num_pages: int, page_size: int, state_slots: int = 0) -> list[LayerCache]:
-        return self.cache_layout.shapes(num_pages, page_size, state_slots, self.placement)
+        """The layers' pools, and last the speculation head's."""
+        pools = self.cache_layout.shapes(num_pages, page_size, state_slots, self.placement)
+        if self.draft_head:
+            pools += self.draft_head.cache_layout.shapes(num_pages, page_size, 0, self.placement)
+        return pools
 
     def _cache_specs(self) -> list[CacheSpec]:
         return [layer.mixer.cache_spec(self.placement) for layer in self.config.layers]
@@ -178,16 +194,19 @@ def run_layers(
     pools: Sequence[LayerCache],
     inputs: LayerInputs,
     first_number: int = 0,
-) -> tuple[Hidden, list[LayerCache]]:
-    """Runs some consecutive layers, and returns their output and the updated pools."""
+) -> tuple[Hidden, list[LayerCache], list[Hidden]]:
+    """Runs some consecutive layers. Returns their output, the updated pools, and the tapped layers' inputs."""
     x = inputs.x
     pools = list(pools)
-    for number, (layer, (place, rope), extra) in enumerate(zip(layers, routes, inputs.extras, strict=True)):
+    tapped = []
+    for number, (layer, route, extra) in enumerate(zip(layers, routes, inputs.extras, strict=True)):
+        place, rope, is_tapped = route
+        tapped += [x] * is_tapped
         with jax.named_scope(f"layer_{first_number + number}"):
             rotation = None if rope is None else inputs.rotations[rope]
             batch = inputs.batches[place.group].for_part(place.part, place.parts)
             x, pools[place.pool] = layer(x, rotation, pools[place.pool], batch, extra)
-    return x, pools
+    return x, pools, tapped
 
 
 class Head(nnx.Module):

@@ -1,5 +1,6 @@
 """Prometheus metrics, under vLLM's names so that dashboards and autoscalers carry over."""
 
+import itertools
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -59,6 +60,9 @@ class Metrics:
             "draft_tokens": declare(counter, "spec_decode_num_draft_tokens", "Tokens in them."),
             "accepted_tokens": declare(counter, "spec_decode_num_accepted_tokens", "Those that were accepted."),
         }
+        self._by_position = declare(
+            counter, "spec_decode_num_accepted_tokens_per_pos", "The same by position in the draft.", "position"
+        )
         self._finishes = declare(counter, "request_success", "Samples that have ended.", "finished_reason")
         self.rejections = declare(counter, "admission_rejections", "Requests refused because the queue was full.")
         self._to_first = declare(histogram, "time_to_first_token_seconds", "Time to the first token.")
@@ -77,6 +81,12 @@ class Metrics:
         """Counts a step's tokens, and takes in the engine's load."""
         for name, total in self._totals.items():
             total.inc(getattr(report.load, name) - getattr(self._load, name))
+        if report.load.accepted_by_position != self._load.accepted_by_position:
+            counts = itertools.zip_longest(
+                report.load.accepted_by_position, self._load.accepted_by_position, fillvalue=0
+            )
+            for position, (count, before) in enumerate(counts):
+                self._by_position.labels(self._model_name, position).inc(count - before)
         self._load = report.load
         now = time.monotonic()
         generated = 0

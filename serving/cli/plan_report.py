@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from meshserve.model.loader.architecture import read_architecture
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.engine.memory.devices import CARDS, GIB, Device
+from meshserve.serving.engine.memory.drafts import read_drafter
 from meshserve.serving.engine.memory.local_devices import describe
 from meshserve.serving.engine.memory.needs import weights_read
-from meshserve.serving.engine.memory.plan import MemoryPlan, choose_placements, read_draft
+from meshserve.serving.engine.memory.plan import MemoryPlan, choose_placements
 from meshserve.serving.engine.worker.hardware import read_bandwidth
 from meshserve.serving.engine.worker.runtime import configure_jax
 from meshserve.sharding.mesh import abstract_mesh, build_mesh
@@ -110,14 +111,14 @@ class PlanReport:
 def plan_report(config: EngineConfig, card: str | None) -> PlanReport:
     """Plans for a card named in `CARDS`, or with None for this machine's devices."""
     folder = config.open_folder(config_only=True)
-    architecture = read_architecture(folder, config.quantization)
+    draft_folder = config.open_draft_folder(config_only=True)
+    architecture, draft = read_drafter(config, draft_folder, read_architecture(folder, config.quantization))
     device = CARDS[card] if card else _this_machine(config)
     size = config.tensor_parallel_size
     meshes = [abstract_mesh(size)] * config.pipeline_parallel_size
     placements = choose_placements(meshes, config, architecture, folder.config, device)
     stages = architecture.declare_stages(placements, config.pipeline_layers)
     replicas = config.data_parallel_size
-    draft = read_draft(config, config.open_draft_folder(config_only=True), architecture)
     plan = MemoryPlan(architecture, stages, config, device, draft)
     capacity = plan.capacity
 

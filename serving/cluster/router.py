@@ -68,9 +68,7 @@ class Router:
         utility_results = tuple(
             UtilityResult(n, next(filter(None, self._utility_calls.pop(n).values()), None)) for n in finished
         )
-        return report._replace(
-            load=EngineLoad(*map(sum, zip(*self._loads.values(), strict=True))), utility_results=utility_results
-        )
+        return report._replace(load=EngineLoad.total(self._loads.values()), utility_results=utility_results)
 
     def drop(self, replica: int) -> list[int]:
         """Stops using a replica, and returns the ids of the requests that are lost with it."""

@@ -95,7 +95,7 @@ class EngineConfig:
     num_gpu_blocks_override: int | None = option(None, "exact number of KV cache pages", least=1)
     block_size: int = option(16, "tokens in a KV cache page", choices=(16, 32, 64), least=1)
     enable_prefix_caching: bool = option(True, "reuse the cache of prompts that start alike")
-    speculative_config: dict | None = option(None, "speculative decoding by n-grams or a draft model, as a JSON object")
+    speculative_config: dict | None = option(None, "speculative decoding, as a JSON object")
     enable_lora: bool = option(False, "serve LoRA adapters beside the model")
     max_loras: int = option(1, "most adapters in a step; every step pays for all", least=1)
     max_lora_rank: int = option(16, "highest rank of an adapter", least=1)

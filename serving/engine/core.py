@@ -161,8 +161,8 @@ class Engine:
             updates.append(
                 TokenUpdate(request.id, token_id, reason, logprobs, sequence.cached_tokens or 0, prompt_logprobs)
             )
-        if self._speculator and batch.draft_tokens:
-            self._speculator.update_acceptance(batch)
+        if self._speculator:
+            self._speculator.observe(batch)
         return updates
 
     def _record(self, sequence: Sequence, token_id: int) -> str | None:

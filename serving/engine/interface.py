@@ -52,5 +52,8 @@ class Runner(Protocol):
     def sample(self, batch: SchedulerOutput, masks: Masks) -> StepFuture:
         """Dispatches the choice of the batch's tokens, without waiting for it."""
 
+    def draft_with_head(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
+        """The speculation head's drafts, for those of these that were in the last step. None may be in flight."""
+
     def run_task(self, task: Task) -> str | None:
         """Runs a utility call's task on every rank, and returns its error if it failed. No step may be in flight."""

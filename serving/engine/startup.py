@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 from jax.profiler import TraceAnnotation
 
 from meshserve.kernels_pallas.attention.interface import PagedAttention
+from meshserve.model.checkpoints.checkpoint import open_checkpoint
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.readers import Readers
 from meshserve.model.loader.architecture import Architecture, read_architecture
 from meshserve.model.loader.dummy import random_weights
+from meshserve.model.loader.eagle3_tensors import with_eagle3_tensors
 from meshserve.model.loader.loading import load_weights
 from meshserve.model.loader.lora import adaptable_shapes
 from meshserve.model.loader.sources import Source, find_sources, sample_digest, untie_if_different
@@ -22,9 +24,10 @@ from meshserve.model.text.decoder import Decoder
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.engine.core import Engine
 from meshserve.serving.engine.memory.devices import GIB, Device
+from meshserve.serving.engine.memory.drafts import drafting_capacity, read_drafter
 from meshserve.serving.engine.memory.local_devices import describe
 from meshserve.serving.engine.memory.needs import bytes_per_device, encoder_batch
-from meshserve.serving.engine.memory.plan import MemoryPlan, choose_placements, drafting_capacity, read_draft
+from meshserve.serving.engine.memory.plan import MemoryPlan, choose_placements
 from meshserve.serving.engine.scheduler.capacity import Capacity
 from meshserve.serving.engine.worker.buckets import Buckets
 from meshserve.serving.engine.worker.executor import Executor
@@ -82,7 +85,7 @@ def start_runner(
     architecture = read_architecture(folder, config.quantization)
     progress = process_group.progress
     draft_folder = config.open_draft_folder()
-    draft_architecture = read_draft(config, draft_folder, architecture)
+    architecture, draft_architecture = read_drafter(config, draft_folder, architecture)
     start_jax(config, process_group)
     meshes = stage_meshes(config.layout)
     own_devices = [device for mesh in meshes for device in mesh.local_devices]
@@ -96,7 +99,9 @@ def start_runner(
 
     progress.enter(LOADING)
     with Readers(config.load_timeout, progress.meter) as readers:
-        served = _find(_IndexedModel(architecture, declared, None), folder, "weights", config, readers, process_group)
+        expected = _IndexedModel(architecture, declared, None)
+        head_folder = None if draft_architecture else draft_folder
+        served = _find(expected, folder, "weights", config, readers, process_group, head_folder)
         draft = None
         if draft_folder and draft_architecture:
             expected = _IndexedModel(draft_architecture, draft_architecture.declare_stages(placements), None)
@@ -175,6 +180,7 @@ def _find(
     config: EngineConfig,
     readers: Readers,
     process_group: ProcessGroup,
+    head_folder: ModelFolder | None = None,
 ) -> _IndexedModel:
     if config.load_format == "dummy":
         return expected
@@ -184,6 +190,9 @@ def _find(
         process_group.require_same(f"a sample of the {name}", sample_digest(checkpoint, readers))
     architecture = untie_if_different(expected.architecture, checkpoint, readers)
     placement = declared[0].placement
+    if head_folder:
+        head = open_checkpoint(head_folder, "auto", readers)
+        architecture, checkpoint = with_eagle3_tensors(architecture, checkpoint, head, readers)
     types_depend_on_it = architecture.quantization or placement.fp8_cache or placement.narrow_dtype is not None
     if architecture is not expected.architecture or types_depend_on_it:
         declared = [architecture.declare(stage.placement, checkpoint, stage.span) for stage in declared]

@@ -1,6 +1,7 @@
 """The commands that an engine takes and the reports that it gives: token ids, pixels and settings in, token ids out."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -175,6 +176,14 @@ class EngineLoad(NamedTuple):
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    # For each position in a draft, how often its token was accepted.
+    accepted_by_position: tuple[int, ...] = ()
+
+    @classmethod
+    def total(cls, loads: Iterable["EngineLoad"]) -> "EngineLoad":
+        *counts, by_position = zip(*loads, strict=True)
+        accepted = tuple(map(sum, itertools.zip_longest(*by_position, fillvalue=0)))
+        return cls._make([*map(sum, counts), accepted])
 
 
 class StepReport(NamedTuple):

@@ -64,6 +64,17 @@ class SampleInput(NamedTuple):
     # For a pooling model instead, the step's size and the fields of `PooledRows`, one below another.
     size: int = 0
     pooled_rows: np.ndarray | None = None
+    # For a speculation head, the token that follows each of the step's. The sampled ones are filled in on the devices.
+    next_token_ids: np.ndarray | None = None
+
+
+class DraftInput(NamedTuple):
+    """The sequences that a speculation head is to draft for, right after a step that they were in."""
+
+    # A column for each. The rows are its last accepted token's index in that step, and the page of each later token.
+    rows: np.ndarray
+    # As the sampler takes them, for the first draft token.
+    settings: np.ndarray
 
 
 class SamplerOutput(NamedTuple):

@@ -19,7 +19,7 @@ from meshserve.helpers import one_line
 from meshserve.model.adapters.adapter import Adapter
 from meshserve.serving.protocol import cluster_messages as cluster
 from meshserve.serving.protocol import engine_messages as engine
-from meshserve.serving.protocol.step_inputs import ForwardInput, SampleInput, StepResult
+from meshserve.serving.protocol.step_inputs import DraftInput, ForwardInput, SampleInput, StepResult
 from meshserve.serving.util.checks import plain_text
 from meshserve.serving.util.progress import Status
 
@@ -31,7 +31,7 @@ _MESSAGES: dict[str, Any] = {
         *(cluster.GroupPort, cluster.GroupJoin, cluster.Gathered, Status),
         *(engine.Submit, engine.Abort, engine.Vocabulary, Adapter, engine.ForgetAdapter, engine.Shutdown),
         *(engine.UtilityCall, engine.Trace, engine.NewWeights, engine.EngineInfo, engine.StepReport),
-        *(ForwardInput, SampleInput, StepResult),
+        *(DraftInput, ForwardInput, SampleInput, StepResult),
     )
 }
 # Each is a number and another message.

@@ -138,7 +138,7 @@ def _embed(always_long: bool, model: Decoder, token_ids: Array, positions: Array
     ]
     batch = PackedBatch(positions, jnp.zeros_like(positions))
     return x, [
-        _Context(rotations[rope or 0], batch, extra) for (_, rope), extra in zip(model.routes, extras, strict=True)
+        _Context(rotations[rope or 0], batch, extra) for (_, rope, _), extra in zip(model.routes, extras, strict=True)
     ]
 
 

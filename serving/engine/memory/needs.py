@@ -75,6 +75,9 @@ def _working_bytes(model: Decoder, capacity: Capacity) -> int:
     all_logits = rows * config.vocab_size * 4 * bool(model.head)
     page_tables = len(capacity.windows) * rows * cdiv(capacity.max_model_len, capacity.page_size) * 4
     hidden = tokens * config.hidden_size * model.placement.dtype.itemsize
+    if model.draft_head:
+        # The tapped inputs, in their buffer and on their way there, and the head's states.
+        hidden *= 2 + 2 * len(model.tapped_layers)
     state = 2 * all_logits + page_tables + hidden + bytes_per_device(feature_table(model, capacity))
 
     # The multiples here and below are fitted to XLA's memory analysis, which a test holds them to.

@@ -13,16 +13,16 @@ from jax.sharding import Mesh
 from meshserve.helpers import cdiv
 from meshserve.kernels_pallas.cpu.matmul import WIDENS_IN_PLACE
 from meshserve.kernels_pallas.cpu.native import library
-from meshserve.model.checkpoints.folder import ModelFolder, StoredConfig
+from meshserve.model.checkpoints.folder import StoredConfig
 from meshserve.model.layers.attention import AttentionConfig
 from meshserve.model.layers.weight import Placement
-from meshserve.model.loader.architecture import Architecture, read_architecture
+from meshserve.model.loader.architecture import Architecture
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.engine.memory.devices import GIB, Device
+from meshserve.serving.engine.memory.drafts import drafting_capacity
 from meshserve.serving.engine.memory.needs import Needs
 from meshserve.serving.engine.scheduler.capacity import Capacity
-from meshserve.serving.util import checks
 from meshserve.sharding.mesh import abstract_mesh
 
 logger = logging.getLogger(__name__)
@@ -40,8 +40,6 @@ _FEWEST_STATES_WANTED = 64
 _FULLEST = 0.95
 # Beyond this, devices are so many that they are no remedy.
 _MESH_SIZES = (*range(1, 17), 24, 32, 48, 64)
-# Models of one family pad the same tokenizer's vocabulary differently.
-_VOCABULARY_PADDING = 512
 
 
 def choose_dtype(requested: str, architecture: Architecture, stored: StoredConfig, device: Device) -> np.dtype:
@@ -75,31 +73,6 @@ def choose_placements(
 def _saved_as(stored: StoredConfig) -> str | None:
     text = stored.section("text_config")
     return stored.get("dtype") or stored.get("torch_dtype") or text.get("dtype") or text.get("torch_dtype")
-
-
-def read_draft(config: EngineConfig, folder: ModelFolder | None, served: Architecture) -> Architecture | None:
-    """The draft model's architecture, if the config names one that suits the served model."""
-    if not (folder and config.speculation):
-        return None
-    with checks.error_context("the draft model"):
-        draft = read_architecture(folder, config.speculation.quantization)
-    if draft.vision:
-        raise ValueError("the draft model in speculative_config must be a text model")
-    if draft.config.pooler:
-        raise ValueError("the draft model in speculative_config must be one that generates")
-    if abs(draft.config.vocab_size - served.config.vocab_size) > _VOCABULARY_PADDING:
-        raise ValueError(
-            f"the draft model has {draft.config.vocab_size:,} tokens and the served one {served.config.vocab_size:,}; "
-            "use a draft model with the same tokenizer"
-        )
-    return draft
-
-
-def drafting_capacity(draft: Decoder, served: Capacity) -> Capacity:
-    if not draft.cache_layout.can_roll_back:
-        raise ValueError("a draft model must take back rejected tokens, which one with recurrent layers cannot")
-    capacity = served.for_drafting(len(draft.cache_layout.windows), draft.config.max_positions)
-    return replace(capacity, has_experts=draft.config.has_experts)
 
 
 class MemoryPlan:
@@ -363,7 +336,10 @@ def _requested_capacity(
         pools=bool(pooler),
         computes_every_token=model.config.is_encoder or bool(pooler and pooler.reads_every_token),
         whole_prompts=model.config.is_encoder,
+        has_draft_head=model.draft_head is not None,
     )
+    if capacity.has_draft_head and None not in capacity.windows:
+        raise ValueError("a speculation head needs a model that has a layer of full attention")
     if architecture.vision is None:
         return capacity
     tiling = architecture.vision.tiling

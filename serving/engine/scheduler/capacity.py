@@ -1,6 +1,7 @@
 """The limits that the scheduler keeps to, and that programs are compiled for."""
 
 import bisect
+import itertools
 from dataclasses import dataclass, replace
 
 from meshserve.helpers import cdiv
@@ -39,6 +40,8 @@ class Capacity:
     cheap_tokens: int = 128
     # For one sequence in one step. Zero without speculation.
     max_draft_tokens: int = 0
+    # Whether the model has a speculation head, which runs after each step.
+    has_draft_head: bool = False
     # Zero without LoRA.
     adapter_slots: int = 0
     adapter_rank: int = 0
@@ -110,6 +113,22 @@ class Capacity:
     def logits_sizes(self) -> list[int]:
         on_cpu = step_sizes.NATIVE_ROWS if self.native_kernels else step_sizes.CPU_ROWS
         return step_sizes.sizes_up_to(self.max_rows, step_sizes.GPU_LOGITS if self.on_gpu else on_cpu)
+
+    @property
+    def full_group(self) -> int:
+        """The first group of layers that keeps every page."""
+        return self.windows.index(None)
+
+    @property
+    def draft_sizes(self) -> dict[int, int]:
+        """For each number of rows that a speculation head drafts for, how many tokens each of them gets."""
+        fewest_rows = {size: smaller + 1 for smaller, size in itertools.pairwise([0, *self.decode_sizes])}
+        tokens = {size: self.draft_tokens_for(rows) for size, rows in fewest_rows.items()}
+        return {size: count for size, count in tokens.items() if count > 0 and self.has_draft_head}
+
+    def draft_tokens_for(self, sequences: int) -> int:
+        """The most draft tokens that each of so many sequences can have verified in one step."""
+        return min(self.max_draft_tokens, self.verified_tokens // sequences - 1)
 
     def for_drafting(self, groups: int, context: int) -> "Capacity":
         """The capacity of a draft model with this many groups of layers.

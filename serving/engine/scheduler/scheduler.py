@@ -46,11 +46,14 @@ class Scheduler:
         self._drafts = 0
         self._draft_tokens = 0
         self._accepted_tokens = 0
+        self._accepted_by_position = (0,) * capacity.max_draft_tokens
 
     @property
     def load(self) -> EngineLoad:
         counts = self._preemptions, self._steps, self._drafts, self._draft_tokens, self._accepted_tokens
-        return EngineLoad(len(self._running), len(self._waiting), self._pages.used_count, *counts)
+        return EngineLoad(
+            len(self._running), len(self._waiting), self._pages.used_count, *counts, self._accepted_by_position
+        )
 
     @property
     def running(self) -> Collection[Sequence]:
@@ -103,6 +106,15 @@ class Scheduler:
             batch.chunks = [self._with_draft(batch, chunk, drafts.get(chunk.sequence, [])) for chunk in batch.chunks]
         self._steps += bool(batch.tokens)
         return batch
+
+    def reserve(self, sequence: Sequence, end: int) -> bool:
+        """Gives a running sequence pages up to this position, if there are free ones."""
+        return end <= self._capacity.max_model_len and self._pages.reserve(sequence, end)
+
+    def count_accepted(self, tokens: int) -> None:
+        """Counts a draft of which so many tokens were accepted."""
+        counts = enumerate(self._accepted_by_position)
+        self._accepted_by_position = tuple(count + (position < tokens) for position, count in counts)
 
     def reset_caches(self) -> None:
         """Drops all cached KV pages and image features, and preempts running sequences. No step may be in flight."""

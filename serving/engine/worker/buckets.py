@@ -26,6 +26,9 @@ class Buckets:
     def for_rows(self, count: int) -> int:
         return _smallest_holding(count, self.rows)
 
+    def for_drafts(self, sequences: int) -> int:
+        return _smallest_holding(sequences, self.decode_rows)
+
     def for_tiles(self, count: int) -> int:
         """The largest batch that this many tiles fill. Padding would cost too much, so the rest go in others."""
         return self.tiles[bisect.bisect_right(self.tiles, count) - 1]

@@ -15,7 +15,7 @@ from meshserve.serving.engine.worker.runtime import trace
 from meshserve.serving.engine.worker.updates import WeightUpdates
 from meshserve.serving.engine.worker.worker import Worker
 from meshserve.serving.protocol.engine_messages import NewWeights, PauseAndRun, Task, Trace
-from meshserve.serving.protocol.step_inputs import ForwardInput, SampleInput, SamplerOutput
+from meshserve.serving.protocol.step_inputs import DraftInput, ForwardInput, SampleInput, SamplerOutput
 from meshserve.serving.transport.process_group import ProcessGroup
 from meshserve.serving.util.progress import COMPILING, TUNING
 
@@ -47,15 +47,16 @@ class Executor:
         # The draft model's executor, and whether this is one.
         self.draft: Executor | None = None
         self.is_draft = False
-        self._number = 0
+        self._last_forward: ForwardInput | None = None
         self._finished: Array | None = None
 
     def forward(self, inputs: ForwardInput) -> None:
         with self._progress.dispatch(f"{'draft ' * self.is_draft}{inputs.step} step {inputs.number}"):
             self._process_group.broadcast(inputs)
-            if inputs.number != self._number + 1:
-                raise RuntimeError(f"step {self._number + 1} was skipped")
-            self._number = inputs.number
+            expected = self._last_forward.number + 1 if self._last_forward else 1
+            if inputs.number != expected:
+                raise RuntimeError(f"step {expected} was skipped")
+            self._last_forward = inputs
             x = None
             for worker, transfer in zip(self._by_stage, [*self._transfers, None], strict=True):
                 x = worker.forward(inputs, x) if worker else x
@@ -64,12 +65,24 @@ class Executor:
 
     def sample(self, inputs: SampleInput) -> Pending:
         last = self._by_stage[-1]
-        finished = self._finished
         with self._progress.dispatch():
             self._process_group.broadcast(inputs)
             outputs = [last.sample(rows) for rows in inputs.batches] if last else []
             if last and inputs.pooled_rows is not None:
                 outputs = [last.pool(inputs.size, inputs.pooled_rows)]
+            if last and self._last_forward and inputs.next_token_ids is not None:
+                has_sampled = inputs.batches and inputs.batches[-1].token_ids is None
+                sampled = (inputs.batches[-1], outputs[-1]) if has_sampled else None
+                last.run_draft_head(self._last_forward, inputs.next_token_ids, sampled)
+        return self._pending(outputs)
+
+    def draft_with_head(self, inputs: DraftInput) -> Pending:
+        with self._progress.dispatch("drafting"):
+            self._process_group.broadcast(inputs)
+            return self._pending([self.workers[0].draft(inputs)])
+
+    def _pending(self, outputs: list[SamplerOutput]) -> Pending:
+        finished = self._finished
         # Started now, the copies do not queue behind the next step.
         for output in outputs:
             for array in (output.token_ids, *output.logprobs, output.pooled):
@@ -103,6 +116,8 @@ class Executor:
                 executor.forward(inputs)
             elif isinstance(inputs, SampleInput):
                 pending.put(executor.sample(inputs))
+            elif isinstance(inputs, DraftInput):
+                pending.put(self.draft_with_head(inputs))
             else:
                 self.run_task(inputs)
 

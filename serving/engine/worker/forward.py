@@ -38,8 +38,8 @@ def forward(
     state, inputs = before_layers(spec, step, size, state, model, source, packed)
     if spare := _spare_tokens(model, size):
         inputs = _padded(inputs, spare, spec.capacity)
-    x, caches = run_layers(model.own_layers, model.routes, state.caches, inputs, model.span.start)
-    return after_layers(state._replace(caches=caches), model, x[:size])
+    x, caches, tapped = run_layers(model.own_layers, model.routes, state.caches, inputs, model.span.start)
+    return after_layers(state._replace(caches=caches), model, x[:size], [each[:size] for each in tapped])
 
 
 def before_layers(
@@ -87,11 +87,13 @@ def _state_rows(fields: StepFields) -> StateRows:
     return StateRows(starts, jnp.diff(fields.query_starts), reads.at[starts].get(mode="clip"), writes)
 
 
-def after_layers(state: ModelState, model: Decoder, x: Array) -> tuple[ModelState, Array]:
+def after_layers(state: ModelState, model: Decoder, x: Array, tapped: list[Array]) -> tuple[ModelState, Array]:
     """Returns the next stage's input. The last stage keeps its hidden states, and returns something to wait for."""
     if state.hidden is None:
         return state, x
     hidden = lax.dynamic_update_slice(state.hidden, model.norm(x) if model.norm else x, (0, 0))
+    if state.tapped is not None:
+        state = state._replace(tapped=lax.dynamic_update_slice(state.tapped, jnp.hstack(tapped), (0, 0)))
     return state._replace(hidden=hidden), hidden[0, 0]
 
 

@@ -136,7 +136,7 @@ def _choose_four_bit_matmul(
 
 
 def _choose_delta_rule(stages: list[Decoder], config: EngineConfig, self_check: KernelSelfCheck) -> None:
-    mixers = [layer.mixer for stage in stages for layer in stage.own_layers]
+    mixers = [mixer for stage in stages for mixer in stage.mixers]
     if layers := [mixer for mixer in mixers if isinstance(mixer, GatedDeltaNet)]:
         shapes = (
             DeltaShape(layer.heads.width, layer.key_heads.width, layer.config.key_dim, layer.config.value_dim)
@@ -159,8 +159,8 @@ def _wants_packed_matmul(config: EngineConfig, self_check: KernelSelfCheck) -> b
 
 def _choose_packed_matmul(stages: list[Decoder], config: EngineConfig, self_check: KernelSelfCheck) -> None:
     """Sets the native matmul on the text model's linear layers, if it passes the self-check."""
-    parts = [part for stage in stages for part in (*stage.embedders, *stage.own_layers, stage.lm_head) if part]
-    modules = [module for part in parts for _, module in nnx.iter_modules(part)]
+    parts = [part for each in stages for part in (*each.embedders, *each.own_layers, each.lm_head, each.draft_head)]
+    modules = [module for part in filter(None, parts) for _, module in nnx.iter_modules(part)]
     mixtures = [module for module in modules if isinstance(module, Experts)]
     grouped = {id(layer) for mixture in mixtures for layer in mixture.projections}
 
@@ -199,7 +199,7 @@ def choose_skinny_matmul(stages: list[Decoder], self_check: KernelSelfCheck) -> 
 
 
 def attention_shapes(stages: list[Decoder], capacity: Capacity) -> list[AttentionShape]:
-    mixers = [layer.mixer for stage in stages for layer in stage.own_layers]
+    mixers = [mixer for stage in stages for mixer in stage.mixers]
     return [
         AttentionShape(
             heads=mixer.heads.width,

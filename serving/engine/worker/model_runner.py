@@ -9,9 +9,11 @@ from meshserve.serving.constraints.masks import allowing_all
 from meshserve.serving.engine.interface import Masks, StepFuture
 from meshserve.serving.engine.scheduler.capacity import Capacity
 from meshserve.serving.engine.scheduler.output import Chunk, SchedulerOutput
+from meshserve.serving.engine.scheduler.sequence import Sequence
 from meshserve.serving.engine.worker import settings
 from meshserve.serving.engine.worker.buckets import Buckets
 from meshserve.serving.engine.worker.executor import Executor
+from meshserve.serving.engine.worker.head_inputs import HeadInputs
 from meshserve.serving.engine.worker.input_batch import InputBatch
 from meshserve.serving.engine.worker.packing import StepLayout
 from meshserve.serving.engine.worker.results import PendingPooling, PendingStep, Row
@@ -39,6 +41,7 @@ class ModelRunner:
         self._padding_row = np.array([[capacity.max_step_tokens], [self._no_slot], [0]], np.int32)
         self._token_indices = np.arange(capacity.max_sequences, dtype=np.int32)
         self._inputs = InputBatch(capacity)
+        self._head_inputs = HeadInputs(capacity)
         # Of the step being dispatched.
         self._decode_slots = _NO_SLOTS
         self._steps = 0
@@ -63,8 +66,16 @@ class ModelRunner:
         batches = list(map(self._prompt_batch, prompt_batches))
         if sampled or batch.decodes:
             batches.append(self._sampled_batch(self._decode_slots, sampled, masks))
-        wait = self.executor.sample(SampleInput(batches))
+        next_token_ids = self._head_inputs.next_token_ids(batch) if self.capacity.has_draft_head else None
+        wait = self.executor.sample(SampleInput(batches, next_token_ids=next_token_ids))
         return PendingStep(wait, prompt_batches, len(batch.decodes), sampled, batch.draft_tokens > 0)
+
+    def draft_with_head(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
+        if not (sequences := list(filter(self._head_inputs.has_state, sequences))):
+            return {}
+        inputs = self._head_inputs.for_drafts(sequences, self._buckets.for_drafts(len(sequences)), self._settings)
+        (output,) = self.executor.draft_with_head(inputs)()
+        return dict(zip(sequences, output.token_ids.tolist(), strict=False))
 
     def run_task(self, task: Task) -> str | None:
         return self.executor.run_task(task)

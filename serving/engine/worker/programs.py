@@ -46,6 +46,9 @@ def compile_all(spec: StageSpec, buckets: Buckets) -> dict[ProgramKey, Program]:
         sizes["pool"] = buckets.tokens
     elif spec.model.is_last:
         sizes |= dict.fromkeys(("compute_logits", "sample", "logprobs"), buckets.rows) | {"set_history": [None]}
+    if spec.model.draft_head:
+        sizes |= {"head_prefill": buckets.tokens, "head_decode": buckets.decode_rows, "next_tokens": buckets.rows}
+        sizes["draft"] = list(spec.capacity.draft_sizes)
     keys = [(name, size) for name in sizes for size in sizes[name]]
     programs = {}
     # XLA compiles without the interpreter lock.

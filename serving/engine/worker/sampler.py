@@ -59,7 +59,7 @@ def sample(
     def with_noise() -> Array:
         # Unlike a draw from the cumulative distribution, the Gumbel maximum hardly ever changes when logits differ in
         # their last bits, as they do between batch sizes.
-        return distribution.log_weights() + jnp.where(greedy, 0, _gumbel(settings, logits.shape[1]))
+        return distribution.log_weights() + jnp.where(greedy, 0, gumbel_noise(settings, logits.shape[1]))
 
     scores = lax.cond(greedy.all(), jax.named_scope("no_noise")(distribution.log_weights), with_noise)
     return best_within_top_p(distribution, scores, column["top_p"], on_gpu=on_gpu)
@@ -111,7 +111,7 @@ def _masked(logits: Float[Array, "rows vocab"], masks: UInt32[Array, "rows words
     return logits, logits.max(axis=1, keepdims=True)
 
 
-def _gumbel(settings: Settings, vocab_size: int) -> Float[Array, "rows vocab"]:
+def gumbel_noise(settings: Settings, vocab_size: int) -> Float[Array, "rows vocab"]:
     """Gumbel noise. A row's depends on its seed and position alone."""
 
     def one_row(seed: Array, position: Array) -> Array:

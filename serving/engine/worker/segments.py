@@ -56,14 +56,15 @@ class SegmentedForward:
         ) -> tuple[ModelState, LayerInputs]:
             return before_layers(spec, name, size, state, with_ends(weights), source, packed)
 
-        def leave(state: ModelState, weights: list[Array], x: Array) -> tuple[ModelState, Array]:
-            return after_layers(state, with_ends(weights), x)
+        def leave(state: ModelState, weights: list[Array], x: Array, tapped: list[Array]) -> tuple[ModelState, Array]:
+            return after_layers(state, with_ends(weights), x, tapped)
 
         whole = sharding(model.placement.mesh)
         entering = jax.jit(enter, donate_argnums=0, out_shardings=whole).lower(bare, ends, source, packed)
         inputs = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=whole), entering.out_info[1])
         self._enter = compile(entering)
-        self._leave = compile(jax.jit(leave, donate_argnums=0, out_shardings=whole).lower(bare, ends, inputs.x))
+        leaving = jax.jit(leave, donate_argnums=0, out_shardings=whole)
+        self._leave = compile(leaving.lower(bare, ends, inputs.x, [inputs.x] * len(model.tapped_layers)))
 
         self._segments: list[_Segment] = []
         programs: dict[object, Compiled] = {}
@@ -74,15 +75,16 @@ class SegmentedForward:
             pools = list(dict.fromkeys(route.place.pool for route in routes))
             groups = list(dict.fromkeys(route.place.group for route in routes))
             own_routes = tuple(
-                Route(place._replace(pool=pools.index(place.pool), group=groups.index(place.group)), rope)
-                for place, rope in routes
+                Route(place._replace(pool=pools.index(place.pool), group=groups.index(place.group)), rope, is_tapped)
+                for place, rope, is_tapped in routes
             )
             weights, layers = jax.tree.flatten(model.own_layers[part])
             own_pools = [state.caches[pool] for pool in pools]
             own_inputs = _inputs_for(inputs, inputs.x, groups, part)
             if (kind := (layers, tuple(weights), own_routes, jax.tree.structure(own_inputs))) not in programs:
                 run = _runner(name, layers, own_routes)
-                programs[kind] = compile(lower(run, own_pools, weights, own_inputs, gives=(own_pools, inputs.x)))
+                gives = own_pools, inputs.x, [inputs.x for route in routes if route.is_tapped]
+                programs[kind] = compile(lower(run, own_pools, weights, own_inputs, gives=gives))
             self._segments.append(
                 _Segment(programs[kind], jax.tree.leaves(numbered.own_layers[part]), pools, groups, part)
             )
@@ -92,12 +94,15 @@ class SegmentedForward:
         ends = [weights[number] for number in self._end_weights]
         state, inputs = self._enter(state._replace(caches=[]), ends, source, packed)
         x = inputs.x
+        tapped = []
         for program, numbers, pools, groups, part in self._segments:
             own_inputs = _inputs_for(inputs, x, groups, part)
-            updated, x = program([caches[pool] for pool in pools], [weights[number] for number in numbers], own_inputs)
+            own_weights = [weights[number] for number in numbers]
+            updated, x, own_tapped = program([caches[pool] for pool in pools], own_weights, own_inputs)
+            tapped += own_tapped
             for pool, pages in zip(pools, updated, strict=True):
                 caches[pool] = pages
-        state, output = self._leave(state, ends, x)
+        state, output = self._leave(state, ends, x, tapped)
         return state._replace(caches=caches), output
 
 
@@ -115,9 +120,9 @@ def _inputs_for(inputs: LayerInputs, x: Array, groups: list[int], layers: slice)
 def _runner(name: str, layers: Any, routes: tuple[Route, ...]) -> Callable[..., Any]:
     """A function that runs one segment's layers."""
 
-    def run(pools: list[LayerCache], weights: list[Array], inputs: LayerInputs) -> tuple[list[LayerCache], Array]:
-        x, pools = run_layers(jax.tree.unflatten(layers, weights), routes, pools, inputs)
-        return pools, x
+    def run(pools: list[LayerCache], weights: list[Array], inputs: LayerInputs) -> tuple[Any, ...]:
+        x, pools, tapped = run_layers(jax.tree.unflatten(layers, weights), routes, pools, inputs)
+        return pools, x, tapped
 
     run.__name__ = name
     return run

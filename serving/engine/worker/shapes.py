@@ -30,6 +30,15 @@ class ModelState(NamedTuple):
     hidden: Float[Array, "max_tokens hidden"] | None
     # The features of the tiles that were encoded lately. None for a text model.
     features: Float[Array, "rows hidden"] | None
+    # For an EAGLE-3 head, the last step's inputs of the layers that it reads, side by side.
+    tapped: Float[Array, "max_tokens features"] | None = None
+    # A speculation head's output for the last step.
+    head_states: Float[Array, "max_tokens head_hidden"] | None = None
+
+    @property
+    def head_inputs(self) -> Array | None:
+        """What the speculation head reads of the last step."""
+        return self.hidden if self.tapped is None else self.tapped
 
 
 class DeviceState(NamedTuple):
@@ -78,6 +87,11 @@ class StageSpec:
             self.hidden(capacity.max_step_tokens) if is_last else None,
             feature_table(self.model, capacity),
         )
+        if head := self.model.draft_head:
+            buffer = functools.partial(self.array, capacity.max_step_tokens, dtype=self.model.placement.dtype)
+            features = len(self.model.tapped_layers) * self.model.config.hidden_size
+            tapped = buffer(features) if features else None
+            model_state = model_state._replace(tapped=tapped, head_states=buffer(head.hidden_size))
         if not is_last:
             return DeviceState(model_state, None, None)
         if pooler := self.model.config.pooler:

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float
 from meshserve.kernels_pallas.cpu.matmul import cpu_argmax
 from meshserve.model.layers.pooler import PooledRows
 from meshserve.serving.constraints.masks import mask_words
-from meshserve.serving.engine.worker import sampler
+from meshserve.serving.engine.worker import drafting, sampler
 from meshserve.serving.engine.worker.forward import forward, input_shapes
 from meshserve.serving.engine.worker.lowering import lower
 from meshserve.serving.engine.worker.packing import StepLayout
@@ -147,6 +147,10 @@ _LOWERINGS: dict[str, Callable[..., Lowered]] = {
     "pool": _lower_pool,
     "sample": _lower_sample,
     "logprobs": _lower_logprobs,
+    "next_tokens": drafting.lower_next_tokens,
+    "head_prefill": partial(drafting.lower_head_step, "prefill"),
+    "head_decode": partial(drafting.lower_head_step, "decode"),
+    "draft": drafting.lower_draft,
     "set_pages": lambda spec: _lower_set_row(spec, spec.state.model.page_tables),
     "set_history": lambda spec: _lower_set_row(spec, spec.state.history),
 }

@@ -40,7 +40,8 @@ class WeightUpdates:
                 if isinstance(source, str)
                 else self.architecture.unpack(Checkpoint.of_arrays(source))
             )
-            sources = [find_sources(model, self.architecture, checkpoint, warn=False) for model in self.declared]
+            declared = list(map(_without_draft_head, self.declared))
+            sources = [find_sources(model, self.architecture, checkpoint, warn=False) for model in declared]
             if untie_if_different(self.architecture, checkpoint, readers, warn=False) is not self.architecture:
                 raise ValueError("the new lm_head differs from the embedding, and the model that is serving ties them")
             for name in unused_tensors(self.declared[0], sources[0], self.architecture, checkpoint):
@@ -76,6 +77,13 @@ class WeightUpdates:
                 f"{folder.path / 'config.json'} describes another model, with other {', '.join(differing)}"
             )
         return ours.open_checkpoint(folder, "auto", readers)
+
+
+def _without_draft_head(model: Decoder) -> Decoder:
+    """A speculation head keeps its weights. At worst, fewer of its drafts are then accepted."""
+    copy = jax.tree.map(lambda leaf: leaf, model)
+    copy.draft_head = None
+    return copy
 
 
 def _differences(theirs: Any, ours: Any, name: str = "architecture") -> dict[str, None]:

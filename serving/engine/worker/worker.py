@@ -12,12 +12,13 @@ from meshserve.kernels_pallas.cpu.native.memory import lazy_zeros
 from meshserve.model.loader.loading import arrays_of, packer, with_arrays
 from meshserve.model.loader.lora import with_loras
 from meshserve.model.text.decoder import Decoder
+from meshserve.model.text.draft_head import DraftNetwork
 from meshserve.serving.constraints.masks import allowing_all
 from meshserve.serving.engine.worker.adapters import LoRASlots
 from meshserve.serving.engine.worker.buckets import Buckets
 from meshserve.serving.engine.worker.programs import Program, ProgramKey, compile_all, compile_one
 from meshserve.serving.engine.worker.shapes import DeviceState, StageSpec
-from meshserve.serving.protocol.step_inputs import ForwardInput, LogitsBatch, SamplerOutput, SlotSetup
+from meshserve.serving.protocol.step_inputs import DraftInput, ForwardInput, LogitsBatch, SamplerOutput, SlotSetup
 from meshserve.serving.util.progress import COMPILING, Progress
 from meshserve.sharding.mesh import sharding
 
@@ -99,6 +100,34 @@ class Worker:
         vectors, self._pooled = self.program("pool", size)(self._pooled, self._head_weights, hidden, rows)
         return SamplerOutput(None, [], vectors)
 
+    def run_draft_head(
+        self, inputs: ForwardInput, next_token_ids: Any, sampled: tuple[LogitsBatch, SamplerOutput] | None
+    ) -> None:
+        """Runs the speculation head on the last forward pass, which had these inputs, once it has been sampled."""
+        if sampled:
+            batch, output = sampled
+            fill_in = self.program("next_tokens", batch.rows.shape[1])
+            next_token_ids = fill_in(next_token_ids, batch.rows, output.token_ids)
+        state = self._model_state
+        table = state.page_tables[self._spec.capacity.full_group]
+        cache, head_states = self.program(f"head_{inputs.step}", inputs.size)(
+            (state.caches[-1], state.head_states),
+            self._draft_weights,
+            state.head_inputs,
+            table,
+            inputs.packed,
+            next_token_ids,
+        )
+        self._model_state = state._replace(caches=[*state.caches[:-1], cache], head_states=head_states)
+
+    def draft(self, inputs: DraftInput) -> SamplerOutput:
+        state = self._model_state
+        table = state.page_tables[self._spec.capacity.full_group]
+        program = self.program("draft", len(inputs.settings))
+        cache, token_ids = program(state.caches[-1], self._draft_weights, state.head_states, table, *inputs)
+        self._model_state = state._replace(caches=[*state.caches[:-1], cache])
+        return SamplerOutput(token_ids, [])
+
     def replace_weights(self, new: Iterable[dict[str, Array]]) -> None:
         """Swaps in new weights one at a time, so that the devices never hold the model twice."""
         arrays = arrays_of(self._model)
@@ -131,6 +160,7 @@ class Worker:
         self.weights = jax.tree.leaves(model)
         self._head_weights = jax.tree.leaves(model.pooler or model.head)
         self._vision_weights = jax.tree.leaves(model.vision)
+        self._draft_weights = jax.tree.leaves(model.draft_head and DraftNetwork(model))
 
     def _set_up_slot(self, setup: SlotSetup) -> None:
         slot = np.int32(setup.slot)

@@ -16,7 +16,7 @@ from meshserve.serving.protocol.engine_messages import (
 from tests.scripted_runner import ScriptedEngine, counting, token_request
 
 NGRAMS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}}
-DRAFT_MODEL = {"model": "none", "num_speculative_tokens": 3}
+DRAFT_MODEL = {"model": "none", "num_speculative_tokens": 3, "backoff": False}
 
 
 def served(*requests, **options):

@@ -28,7 +28,7 @@ SETTINGS = [
 
 @pytest.fixture(scope="module", params=["n-grams", "itself as the draft"])
 def speculating(request, open_llm, tiny_model):
-    own = {"model": tiny_model("llama3"), "num_speculative_tokens": 3}
+    own = {"model": tiny_model("llama3"), "num_speculative_tokens": 3, "backoff": False}
     with open_llm(speculative_config=NGRAMS if request.param == "n-grams" else own) as llm:
         yield llm
 
@@ -91,7 +91,7 @@ def test_tokens_that_the_draft_model_lacks(open_llm, tiny_model, folder):
     stored = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(stored | {"vocab_size": 429}))
     params = SamplingParams(temperature=0, max_tokens=9, logit_bias={400: 100, 70: 1}, stop_token_ids=[410])
-    smaller = {"model": tiny_model("llama3"), "num_speculative_tokens": 3}
+    smaller = {"model": tiny_model("llama3"), "num_speculative_tokens": 3, "backoff": False}
     with open_llm(folder, load_format="dummy", speculative_config=smaller) as llm:
         assert outcomes(llm, {"prompt_token_ids": [70, 420]}, params)[0][0] == [400] * 9
         assert llm._client.load.drafts
@@ -100,7 +100,7 @@ def test_tokens_that_the_draft_model_lacks(open_llm, tiny_model, folder):
 @pytest.mark.slow
 def test_on_a_mesh_with_sliding_windows_and_too_few_pages(open_llm, tiny_model):
     cases = reference_cases("mistral")
-    own = {"model": tiny_model("mistral"), "num_speculative_tokens": 9}
+    own = {"model": tiny_model("mistral"), "num_speculative_tokens": 9, "backoff": False}
     with open_llm("mistral", speculative_config=own, num_gpu_blocks_override=5, tensor_parallel_size=2) as llm:
         assert_matches(run_cases(llm, cases), cases)
         assert llm._client.load.accepted_tokens
@@ -111,7 +111,7 @@ def test_on_a_mesh_with_sliding_windows_and_too_few_pages(open_llm, tiny_model):
     [
         ({"method": "eagle", "num_speculative_tokens": 2}, "the method in speculative_config must be one of"),
         ({"method": "ngram"}, "needs num_speculative_tokens"),
-        ({"num_speculative_tokens": 2}, 'needs either "method": "ngram", or a draft'),
+        ({"num_speculative_tokens": 2}, 'needs either "method": "ngram" or "mtp", or a draft'),
         (NGRAMS | {"num_speculative_tokens": 0}, "num_speculative_tokens in speculative_config must be"),
         (NGRAMS | {"prompt_lookup_min": 4, "prompt_lookup_max": 2}, "prompt_lookup_max in speculative_config"),
         ({"model": "", "num_speculative_tokens": 2}, "the model in speculative_config is empty"),
