@@ -11,14 +11,15 @@ from tests.tiny_models import CONFIGS, FAMILIES, VOCAB_SIZE, WINDOW, random_tens
 from tests.tiny_recent import RECENT_FAMILIES, random_tensor, recent_tensors, write_recent_model
 
 DRAFT_TOKENS = 3
-# With these alone in both vocabularies, even a random head's drafts are often accepted.
-FEW_TOKENS = [70, 74, 91]
+# With only these in its vocabulary and in the output, even a random head's drafts are often accepted.
+FEW_TOKENS = list(range(68, 74))
+FORCED_TOKENS = np.random.RandomState(0).choice(FEW_TOKENS, 24).tolist()
 # Deep enough to be run in segments, and its first group of layers slides.
 EAGLE_TARGET = FAMILIES["qwen2"] | {"num_hidden_layers": 8, "sliding_window": WINDOW}
 EAGLE_TARGET["layer_types"] = ["sliding_attention", "full_attention"] * 4
 _LAYER = CONFIGS["llama3"] | {"num_hidden_layers": 1, "tie_word_embeddings": False, "vocab_size": VOCAB_SIZE}
 EAGLE_HEADS = {
-    "eagle3": _LAYER | {"hidden_size": 48, "head_dim": 8, "draft_vocab_size": 123},
+    "eagle3": _LAYER | {"hidden_size": 48, "num_attention_heads": 6, "draft_vocab_size": 123},
     # As speculators saves one, with every option, and wider than its model.
     "eagle3_speculators": {
         "speculators_model_type": "eagle3",

@@ -18,7 +18,7 @@ from scripts.torch_eagle3 import Eagle3
 from tests import tiny_heads
 from tests.references.make import load_model
 from tests.references.make_recent import kind_of
-from tests.tiny_heads import DRAFT_TOKENS, EAGLE_HEADS, FEW_TOKENS, MTP_HEADS, write_model_with_head
+from tests.tiny_heads import DRAFT_TOKENS, EAGLE_HEADS, FORCED_TOKENS, MTP_HEADS, write_model_with_head
 from tests.tiny_models import VOCAB_SIZE
 
 LOGITS_KEPT = 16
@@ -67,12 +67,11 @@ def mtp(name, model):
 @torch.no_grad()
 def case_of(name, model, prompt):
     merge, step, token_ids = (mtp if name in MTP_HEADS else eagle)(name, model)
-    allowed = torch.tensor(FEW_TOKENS) if name == "eagle3_speculators" else torch.arange(model.lm_head.out_features)
     whole = list(prompt)
     drafts = {}
-    for _ in range(24):
+    for forced in FORCED_TOKENS:
         outputs = model(input_ids=torch.tensor([whole]), output_hidden_states=True)
-        whole.append(int(allowed[outputs.logits[0, -1, allowed].argmax()]))
+        whole.append(forced if name == "eagle3_speculators" else int(outputs.logits[0, -1].argmax()))
         ids = whole[1:]
         states = merge(outputs.hidden_states)
         for number in range(DRAFT_TOKENS):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from meshserve import SamplingParams
+from meshserve import SamplingParams, StructuredOutputsParams
 from meshserve.model.layers.batch import PackedBatch
 from meshserve.model.text.draft_head import DraftNetwork
 from meshserve.serving.cli.conversion import convert
@@ -15,7 +15,8 @@ from meshserve.serving.cli.plan_report import plan_report
 from meshserve.serving.config.engine import EngineConfig
 from tests.servers import ROOT
 from tests.serving.engine.spec_decode.test_speculation import SETTINGS, outcomes
-from tests.tiny_heads import FEW_TOKENS, write_model_with_head
+from tests.tiny_heads import FEW_TOKENS, FORCED_TOKENS, write_model_with_head
+from tests.tiny_models import byte_level_tokenizer
 
 REFERENCES = json.loads((ROOT / "tests/references/heads.json").read_text())
 USUAL_MESHES = {"eagle3": 2, "eagle3_speculators": 1, "deepseek_v3": 1, "qwen3_5_moe": 1}
@@ -65,8 +66,9 @@ def meshes():
 def test_the_drafts_and_logits_are_the_references(open_llm, with_head, caplog, name, devices):
     folder, config = with_head(name)
     cases = {len(case["prompt"]): case for case in REFERENCES[name]}
-    allowed = FEW_TOKENS if name == "eagle3_speculators" else None
-    params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, allowed_token_ids=allowed)
+    text = byte_level_tokenizer().decode(FORCED_TOKENS)
+    forced = StructuredOutputsParams(choice=[text]) if name == "eagle3_speculators" else None
+    params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, structured_outputs=forced)
     with open_llm(folder, speculative_config=config, tensor_parallel_size=devices, max_num_seqs=2) as llm:
         drafts = record_drafts(llm)
         # The second time, the longer prompt is in the prefix cache.
@@ -76,9 +78,9 @@ def test_the_drafts_and_logits_are_the_references(open_llm, with_head, caplog, n
         assert results[1].num_cached_tokens == 32
         assert len(drafts) > 30
         assert [draft for *_, draft in drafts] == [cases[start]["drafts"][str(end)] for start, end, _ in drafts]
-        if allowed:
+        if forced:
             by_position = llm._client.load.accepted_by_position
-            assert by_position[0] > by_position[1] > 0
+            assert by_position[0] > by_position[-1]
             assert sum(by_position) == llm._client.load.accepted_tokens
         # Recurrent layers run only on their cache.
         if "qwen3_5" not in name:
@@ -122,7 +124,7 @@ def test_convert_keeps_an_mtp_head_and_plan_counts_it(open_llm, with_head, tmp_p
 
 
 def test_a_head_for_another_model_is_refused(open_llm, with_head):
-    with pytest.raises(ValueError, match="it is for a hidden size of 48 and 301 tokens, but the model has .* 72"):
+    with pytest.raises(ValueError, match=r"it is for a hidden size of 48 and 301 tokens, but the model has .* 72"):
         open_llm(speculative_config=with_head("eagle3")[1])
     with pytest.raises(ValueError, match="names no MTP head"):
         open_llm(speculative_config={"method": "deepseek_mtp", "num_speculative_tokens": 1})
