@@ -79,6 +79,11 @@ def mosaic_grouped_matmul(device: jax.Device) -> GroupedMatmul:
     return _mosaic().MosaicGroupedMatmul(card)
 
 
+def mosaic_four_bit_matmul(device: jax.Device) -> FourBitMatmul:
+    card = _card(device)
+    return _mosaic().MosaicFourBitMatmul(card)
+
+
 def mosaic_skinny_matmul(device: jax.Device) -> SkinnyMatmul:
     card = _card(device)
     if not (most_rows := tuning_for(device.device_kind).skinny_matmul_rows):
@@ -178,6 +183,7 @@ FOUR_BIT_MATMUL = Operation[FourBitMatmul, FourBitShape](
     name="4-bit matmuls",
     setting="four_bit_backend",
     backends=(
+        Backend(mosaic_four_bit_matmul, {"4-bit matmul": four_bit_checks}),
         Backend(
             native_four_bit_matmul,
             {"native 4-bit matmul": four_bit_checks},
@@ -186,7 +192,7 @@ FOUR_BIT_MATMUL = Operation[FourBitMatmul, FourBitShape](
         ),
     ),
     fallback=lambda _: XlaFourBitMatmul(),
-    unsupported=lambda kernels, s: kernels.left_to_xla(s.weight, s.experts or 1),
+    unsupported=lambda kernels, s: kernels.left_to_xla(s.weight, s.experts or 1, s.dtype),
 )
 
 # One build serves all sizes, so it is checked once for each dtype of weight.

@@ -27,6 +27,8 @@ ONE = "0f3F800000"
         ("bfe.s32 value, 0xABCD, 4, 8;", 0xBC - 0x100),
         ("bfe.u32 value, 0xF0000000, 28, 8;", 0xF),
         ("bfi.b32 value, 0xFF, 0x1000, 4, 4;", 0x10F0),
+        ("lop3.b32 value, 0xF0, 0xCC, 0xAA, 0x1A;", 0x1A),
+        ("lop3.b32 value, 0x1234, 0x0F0F, 0x4000, 0xEA;", 0x4204),
         ("prmt.b32 value, 0x33221100, 0x77668544, 0xD527;", 0xFF852277),
         ("cvt.s32.s8 value, 0x180;", -128),
         ("mov.b32 {low, high}, 0x11112222; mov.b32 value, {high, low};", 0x22221111),

@@ -23,8 +23,8 @@ class NativeFourBitMatmul:
 
     name: str
 
-    def left_to_xla(self, weight: FourBitWeight, experts: int) -> str | None:
-        """Why the kernel does not take a weight, if it does not."""
+    def left_to_xla(self, weight: FourBitWeight, experts: int, dtype: DTypeLike | None = None) -> str | None:
+        """Why the kernel does not take a weight, if it does not. It takes activations of any type."""
         outputs = weight.shape[0] // experts
         if outputs % _PANEL_OUTPUTS or weight.group_size % _WORD_CODES:
             sizes = f"outputs in multiples of {_PANEL_OUTPUTS} and groups in multiples of {_WORD_CODES}"

@@ -10,14 +10,14 @@ from meshserve.kernels_pallas.fp8.reference import XlaFp8Matmul, has_fp8_arithme
 from meshserve.kernels_pallas.mosaic.card import Card
 from meshserve.kernels_pallas.mosaic.fp8.blockwise import blockwise_matmul
 from meshserve.kernels_pallas.mosaic.fp8.widening import widening_matmul
-from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, HALF_BLOCK, unsupported_sizes
+from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, HALF_BLOCK, STEP_BYTES, unsupported_sizes
 
 
 def unsupported_fp8(weight: tuple[int, ...], scale: tuple[int, ...]) -> str | None:
     """Why the kernels cannot tile an FP8 matrix and its scales, if they cannot."""
     (outputs, inputs) = weight
     (row_blocks, column_blocks) = scale
-    if reason := unsupported_sizes(outputs, inputs, FP8.itemsize):
+    if reason := unsupported_sizes(outputs, inputs, STEP_BYTES // FP8.itemsize):
         return reason
     block = outputs // row_blocks, inputs // column_blocks
     if column_blocks > 1 and block not in ((BLOCK, BLOCK), (HALF_BLOCK, BLOCK)):

@@ -11,7 +11,7 @@ from meshserve.kernels_pallas.mosaic.card import Card
 from meshserve.kernels_pallas.mosaic.fp8.backend import unsupported_fp8
 from meshserve.kernels_pallas.mosaic.fp8.widening import widening_matmul
 from meshserve.kernels_pallas.mosaic.grouped.plain import plain_matmul
-from meshserve.kernels_pallas.mosaic.matmul.plan import unsupported_sizes
+from meshserve.kernels_pallas.mosaic.matmul.plan import STEP_BYTES, unsupported_sizes
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class MosaicGroupedMatmul:
         if scale is not None:
             return unsupported_fp8(weight[1:], scale[1:])
         (_, outputs, inputs) = weight
-        return unsupported_sizes(outputs, inputs, jnp.dtype(dtype).itemsize)
+        return unsupported_sizes(outputs, inputs, STEP_BYTES // jnp.dtype(dtype).itemsize)
 
     def __call__(
         self,

@@ -1,1 +1,1 @@
-"""The tiled matmul that the FP8, grouped and skinny kernels are built on."""
+"""The tiled matmul that the FP8, 4-bit, grouped and skinny kernels are built on."""

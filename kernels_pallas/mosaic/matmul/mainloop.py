@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.mosaic.matmul import tile_scheduler
 from meshserve.kernels_pallas.mosaic.matmul.epilogue import SUMS_LAYOUT, Sums, store_tokens, store_transposed
+from meshserve.kernels_pallas.mosaic.matmul.panels import PANEL_OUTPUTS, TILE_PANELS, Panels
 from meshserve.kernels_pallas.mosaic.matmul.pipeline import OperandPipeline
 from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, STEP_BYTES, Plan
 from meshserve.kernels_pallas.mosaic.matmul.tile_scheduler import Schedule, WorkTile
@@ -27,7 +28,7 @@ from meshserve.kernels_pallas.mosaic.spec import Ref, Scalar, lane_kernel, swizz
 class Operands(NamedTuple):
     """A matmul's inputs: the whole arrays, or one step's slices in shared memory."""
 
-    weight: Ref  # Whole, it is [groups * out, in].
+    weight: Ref | Panels  # Whole, a matrix is [groups * out, in].
     x: Ref
     token_scales: Ref | None = None  # Whole, they are [token tiles, steps, at least a tile's tokens].
 
@@ -105,6 +106,8 @@ def _sum_tile(
 
     def sources(step: Scalar) -> list[Ref]:
         inputs = pl.ds(step * plan.depth, plan.depth)
+        if isinstance(whole.weight, tuple):
+            return [whole.x.at[tokens, inputs], *(_own_panels(plan, array, tile, step) for array in whole.weight)]
         scales = [] if whole.token_scales is None else [whole.token_scales.at[token_tile, step]]
         return [whole.weight.at[weight_rows, inputs], whole.x.at[tokens, inputs], *scales]
 
@@ -114,13 +117,15 @@ def _sum_tile(
     def block_scales(step: Scalar) -> BlockScales:
         if scale is None or scale.ndim == 1:
             return []
-        rows = whole.weight.shape[0] // scale.shape[0]
+        rows = plan.groups * plan.outputs // scale.shape[0]
         return [scale[lax.div(tile.first_weight_row, rows) + block, step] for block in range(BLOCK // rows)]
 
     def take_step(step: Scalar, sums: Sums) -> Sums:
         # Asking for the scales first hides their latency behind the wait.
         scales = block_scales(step)
-        sums = add_step(sums, Operands(*pipeline.wait(step)), scales)
+        full = pipeline.wait(step)
+        operands = Operands(tuple(full[1:]), full[0]) if isinstance(whole.weight, tuple) else Operands(*full)
+        sums = add_step(sums, operands, scales)
         pipeline.release(step)
         return sums
 
@@ -132,11 +137,22 @@ def _sum_tile(
     return sums
 
 
+def _own_panels(plan: Plan, array: Ref, tile: WorkTile, step: Scalar) -> Ref:
+    lines = array.shape[1] // plan.steps
+    return array.at[pl.ds(lax.div(tile.first_weight_row, PANEL_OUTPUTS), TILE_PANELS), pl.ds(step * lines, lines)]
+
+
+def _panel_buffer(plan: Plan, array: Array) -> Any:
+    _, lines, width = array.shape
+    return plgpu.SMEM((plan.stages, TILE_PANELS, lines // plan.steps, width), array.dtype)
+
+
 def _scratch(plan: Plan, operands: Operands) -> list[Any]:
-    buffers = [
-        swizzled((plan.stages, BLOCK, plan.depth), operands.weight.dtype, STEP_BYTES),
-        swizzled((plan.stages, plan.tile_tokens, plan.depth), operands.x.dtype, plan.token_swizzle),
-    ]
+    x = swizzled((plan.stages, plan.tile_tokens, plan.depth), operands.x.dtype, plan.token_swizzle)
+    if isinstance(operands.weight, tuple):
+        buffers = [x, *(_panel_buffer(plan, array) for array in operands.weight)]
+    else:
+        buffers = [swizzled((plan.stages, BLOCK, plan.depth), operands.weight.dtype, STEP_BYTES), x]
     if operands.token_scales is not None:
         buffers.append(plgpu.SMEM((plan.stages, operands.token_scales.shape[-1]), jnp.float32))
     if not plan.card.has_tma:

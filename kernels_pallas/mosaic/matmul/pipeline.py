@@ -9,6 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from meshserve.kernels_pallas.mosaic.matmul.panels import copy_panels
 from meshserve.kernels_pallas.mosaic.matmul.plan import Plan
 from meshserve.kernels_pallas.mosaic.spec import Ref, Scalar
 
@@ -23,7 +24,8 @@ class OperandPipeline:
     plan: Plan
     start: Scalar
     stop: Scalar
-    sources: Callable[[Scalar], Sequence[Ref]]  # What a step copies into each of the buffers.
+    # What a step copies into each of the buffers. Panels cannot be first, since their copy does not sync.
+    sources: Callable[[Scalar], Sequence[Ref]]
     buffers: Sequence[Ref]
     filled: Ref | None  # The copy engine's barriers. cp.async has none.
 
@@ -51,10 +53,12 @@ class OperandPipeline:
     def _fetch(self, step: Scalar) -> None:
         slot = self._slot(step)
         for source, buffer in zip(self.sources(step), self.buffers, strict=True):
-            if self.filled is None:
-                plgpu.copy_gmem_to_smem(source, buffer.at[slot], oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
-            else:
+            if self.filled is not None:
                 plgpu.copy_gmem_to_smem(source, buffer.at[slot], self.filled.at[slot])
+            elif len(source.shape) == 3:
+                copy_panels(source, buffer.at[slot])
+            else:
+                plgpu.copy_gmem_to_smem(source, buffer.at[slot], oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
     def _slot(self, step: Scalar) -> Scalar:
         return lax.rem(step, self.plan.stages)

@@ -15,15 +15,15 @@ HALF_BLOCK = BLOCK // 2
 STEP_BYTES = 128
 # A copy into swizzled memory can start only at a multiple of this row.
 TOKEN_ALIGNMENT = 8
+# cp.async cannot divide a smaller tile among four warps.
+FEWEST_TOKENS = 16
 
-_FEWEST_TOKENS = 16  # cp.async cannot divide a smaller tile among four warps.
-_RESIDENTS = 2  # Thread blocks on a multiprocessor. One multiplies while the other waits or rescales.
+_RESIDENTS = 2  # One thread block multiplies while the other waits or rescales.
 _MOST_STAGES = 4
 
 
-def unsupported_sizes(outputs: int, inputs: int, weight_bytes: int) -> str | None:
-    """Why a weight cannot be cut into tiles, if it cannot."""
-    depth = STEP_BYTES // weight_bytes
+def unsupported_sizes(outputs: int, inputs: int, depth: int) -> str | None:
+    """Why a weight cannot be cut into tiles, with steps of `depth` inputs, if it cannot."""
     if outputs < BLOCK or outputs % HALF_BLOCK or inputs % depth:
         sizes = f"multiples of {HALF_BLOCK} x {depth}, from {BLOCK} outputs on"
         return f"the kernels take sizes that are {sizes}, not {outputs} x {inputs}"
@@ -40,13 +40,18 @@ class Plan:
     inputs: int
     most_tokens: int  # As many as a thread block has registers for.
     activation_bytes: int
-    weight_bytes: int = 1
+    weight_bytes: float = 1
     groups: int = 1  # Runs of tokens, each with a weight of its own.
 
     @property
     def depth(self) -> int:
         """The inputs of one step."""
-        return STEP_BYTES // self.weight_bytes
+        return int(STEP_BYTES / self.weight_bytes)
+
+    @property
+    def residents(self) -> int:
+        """The thread blocks that a multiprocessor is to run at once."""
+        return _RESIDENTS
 
     @property
     def steps(self) -> int:
@@ -68,16 +73,16 @@ class Plan:
         if self.groups > 1:
             # Above the mean group size, so that most groups take one tile wherever they start.
             wanted = min(5 * self.tokens // (4 * self.busy_groups) + TOKEN_ALIGNMENT - 1, self.tokens)
-        size = min(max(pl.next_power_of_2(wanted), _FEWEST_TOKENS), self.most_tokens)
+        size = min(max(pl.next_power_of_2(wanted), FEWEST_TOKENS), self.most_tokens)
         # One step must be fetched while another is multiplied.
-        while size > _FEWEST_TOKENS and self._stages_that_fit(size) < 2:
+        while size > FEWEST_TOKENS and self.stages_that_fit(size, _RESIDENTS) < 2:
             size //= 2
         return size
 
     @property
     def token_swizzle(self) -> int:
         # cp.async divides the smallest tile among four warps only if it is two swizzles wide.
-        is_shared_across = not self.card.has_tma and self.tile_tokens == _FEWEST_TOKENS
+        is_shared_across = not self.card.has_tma and self.tile_tokens == FEWEST_TOKENS
         return min(self.depth * self.activation_bytes // (2 if is_shared_across else 1), STEP_BYTES)
 
     @property
@@ -98,23 +103,23 @@ class Plan:
     @property
     def stages(self) -> int:
         """The steps whose operands shared memory holds."""
-        return min(self._stages_that_fit(self.tile_tokens), _MOST_STAGES)
+        return min(self.stages_that_fit(self.tile_tokens, self.residents), _MOST_STAGES)
 
     @property
     def splits(self) -> int:
         """The split-K factor: the thread blocks that share a tile's inputs, where the tiles would not fill the card."""
         tiles = max(pl.cdiv(self.tokens, self.tile_tokens), self.busy_groups) * self.output_tiles
         # Each split leaves float32 sums. Together they may take a quarter of the bytes of the weights that are read.
-        most = max(self.busy_groups * self.inputs * self.weight_bytes // (16 * self.padded_tokens), 1)
+        most = max(int(self.busy_groups * self.inputs * self.weight_bytes) // (16 * self.padded_tokens), 1)
 
         def duration(splits: int) -> int:
             """The estimated time, in steps. Filling the pipeline and storing the sums are each counted as a few."""
-            waves = pl.cdiv(tiles * splits, _RESIDENTS * self.card.multiprocessors)
+            waves = pl.cdiv(tiles * splits, self.residents * self.card.multiprocessors)
             return waves * (pl.cdiv(self.steps, splits) + self.stages + self.tile_tokens // 16)
 
         return min(range(1, min(most, self.steps) + 1), key=duration)
 
-    def _stages_that_fit(self, tile_tokens: int) -> int:
+    def stages_that_fit(self, tile_tokens: int, residents: int) -> int:
         token_bytes = self.depth * self.activation_bytes + 4  # With room for a scale.
-        step_bytes = BLOCK * STEP_BYTES + tile_tokens * token_bytes
-        return (self.card.shared_bytes_each(_RESIDENTS) - BARRIER_BYTES) // step_bytes
+        step_bytes = int(BLOCK * self.depth * self.weight_bytes) + tile_tokens * token_bytes
+        return (self.card.shared_bytes_each(residents) - BARRIER_BYTES) // step_bytes

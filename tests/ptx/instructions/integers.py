@@ -101,6 +101,15 @@ def insert_bits(threads, type, f, a, b, c, d):
     threads.write(f, type, threads.read(b, type) & ~field | threads.read(a, type) << start & field)
 
 
+@instruction(r"lop3\.b32")
+def look_up_bits(threads, d, a, b, c, table):
+    """The bits of a, b and c number a bit of the truth table, with a's the highest."""
+    a, b, c = (threads.read(operand, "b32") for operand in (a, b, c))
+    rows = (row for row in range(8) if threads.uniform(table, "u8") >> row & 1)
+    terms = ((a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in rows)
+    threads.write(d, "b32", sum(terms))
+
+
 @instruction(r"prmt\.b32")
 def permute_bytes(threads, d, a, b, c):
     places = np.arange(4, dtype=np.uint32)[:, None]
