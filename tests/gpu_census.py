@@ -18,7 +18,7 @@ import jax
 from meshserve.serving.engine.memory.needs import bytes_per_device
 from meshserve.serving.engine.worker.lowering import compile_for
 from meshserve.serving.engine.worker.steps import lower_program
-from tests.gpu_models import planned
+from tests.gpu_models import AWQ, planned
 from tests.gpu_targets import TARGETS, run_in_subprocess
 
 # These name a buffer or a view of one, or wait, and move nothing.
@@ -173,8 +173,8 @@ def indexed_buffers(spec):
     return [[names[leaf.dtype.name], *elements_per_device(leaf)] for leaf in leaves]
 
 
-def table_rows(devices, programs):
-    plan = planned("llama-3.1-8b", "h100", devices, None)
+def table_rows(devices, programs, quantization=None):
+    plan = planned("llama-3.1-8b", "h100", devices, None, quantization=quantization)
     # With these sizes no temporary is as large as an indexed buffer, and so taken for one.
     capacity = replace(plan.memory.capacity, num_pages=9000, max_sequences=257, max_step_tokens=2056)
     spec = plan.spec(capacity)
@@ -193,7 +193,8 @@ def table_rows(devices, programs):
         counts = [len(found) - collectives, f"{each:.3g}" if each else "", collectives]
         counts.append(len(outermost(program["thunks"])))
         # What the sampler reads depends on the branches that it takes.
-        rows.append([devices, step, size, *counts, *([""] * 3 if step == "sample" else sizes)])
+        name = f"{step}, AWQ" if quantization else step
+        rows.append([devices, name, size, *counts, *([""] * 3 if step == "sample" else sizes)])
     return rows
 
 
@@ -208,8 +209,8 @@ def main():
     ]
     print("| Cards | Program | Tokens | Kernels | A layer | Collectives | Host launches | GB moved | Least | Ratio |")
     print("|---" * 10 + "|")
-    for devices in 1, 8:
-        for row in run_with_dumps(table_rows, devices, programs, timeout=1800):
+    for arguments in (1, programs), (8, programs), (1, programs[:3], AWQ):
+        for row in run_with_dumps(table_rows, *arguments, timeout=1800):
             print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 

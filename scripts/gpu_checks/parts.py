@@ -8,8 +8,8 @@ from gpu_checks.task import Task
 from meshserve.kernels_pallas.tuning_table import CardTuning
 
 DEFAULT_PARTS = (
-    *("kernels", "answers", "recent_kernels", "fp8", "experts", "skinny_matmul", "self_check", "sanitizer"),
-    *("first_start", "streams", "kernel_speed"),
+    *("kernels", "answers", "recent_kernels", "fp8", "four_bit", "experts", "skinny_matmul", "self_check", "sanitizer"),
+    *("first_start", "streams", "awq_stream", "kernel_speed"),
     "sweep",
 )
 PARTS = (*DEFAULT_PARTS, "ready", "wide_sweep")
@@ -30,6 +30,8 @@ _RECENT_LAYERS: dict[str, dict[str, Any]] = {
 }
 _KERNELS = "fused decode", "separate decode", "prefill"
 _SCALES = "row", "block"
+# Each format of 4-bit weights, and whether it is checked as experts.
+_FOUR_BIT_LAYERS = {"GPTQ": False, "NVFP4": False, "MXFP4": True, "AWQ": False}
 # The rest are left to `wide_sweep`.
 _COMMONEST_WORKLOADS = "decode/128", "prefill/128"
 # With more, the self-check of its further tile sizes would hold up the whole wave.
@@ -59,6 +61,10 @@ def stages(card: dict[str, Any], tuning: CardTuning, tiny: bool) -> list[Stage]:
         *few([_task("experts", f"{s or 'no'} scales", "kernels:experts", scales=s) for s in (*_SCALES, None)]),
         _task("skinny_matmul", "", "kernels:skinny_matmul"),
     ]
+    four_bit = [
+        _task("four_bit", kind + " experts" * grouped, "kernels:four_bit", kind=kind, grouped=grouped)
+        for kind, grouped in _FOUR_BIT_LAYERS.items()
+    ]
     speeds = [
         _task("kernel_speed", step + ", FP8 cache" * fp8_cache, f"speed:{step}", fp8_cache=fp8_cache)
         for fp8_cache in ([False] if tiny else [False, True])
@@ -66,6 +72,7 @@ def stages(card: dict[str, Any], tuning: CardTuning, tiny: bool) -> list[Stage]:
     ]
     speeds += [
         _task("kernel_speed", "FP8 matmuls", "speed:fp8"),
+        _task("kernel_speed", "4-bit matmuls", "speed:four_bit"),
         _task("kernel_speed", "experts", "speed:experts"),
     ]
     common = [workload for workload in card["tilings"] if workload in _COMMONEST_WORKLOADS]
@@ -73,11 +80,12 @@ def stages(card: dict[str, Any], tuning: CardTuning, tiny: bool) -> list[Stage]:
     return [
         Stage(few(_attention_tasks(card), 2), seconds=50, gib_each=3),
         Stage([*few(answers), *few(self_checks), *matmuls], seconds=60, gib_each=5),
-        Stage(few(_recent_tasks(), 2), seconds=40, gib_each=3),
+        Stage([*few(_recent_tasks(), 2), *few(four_bit)], seconds=40, gib_each=3),
         Stage(few(_sanitizer_tasks(tiny)), seconds=35, gib_each=6),
         Stage([_task("first_start", "", "engine:start")], seconds=75),
         Stage([_task("ready", "", "engine:start")], seconds=25),
         Stage([_task("streams", "", "engine:streams")], seconds=85),
+        Stage([_task("awq_stream", "", "engine:awq_stream")], seconds=50),
         Stage(speeds, seconds=30, gib_each=9),
         Stage(few(_tiling_tasks("sweep", card, common)), seconds=40, gib_each=3.25),
         Stage(few(_option_tasks(tuning), 3), seconds=65, gib_each=9),
@@ -114,6 +122,7 @@ def _sanitizer_tasks(tiny: bool) -> list[Task]:
     tasks = [
         *(_task("sanitizer", kernel, "kernels:attention", kernel=kernel, judged=False) for kernel in _KERNELS),
         _task("sanitizer", "FP8 matmuls", "kernels:fp8", scales="block", judged=False),
+        _task("sanitizer", "4-bit matmuls", "kernels:four_bit", kind="AWQ", grouped=True, judged=False),
         _task("sanitizer", "experts", "kernels:experts", scales=None, judged=False),
     ]
     # With an allocation for each array, an access past its end does not land in JAX's pool.

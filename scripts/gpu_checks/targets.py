@@ -1,4 +1,4 @@
-"""The speeds that one H100 should reach with Llama-3.1-8B in bfloat16."""
+"""The speeds that one H100 should reach with Llama-3.1-8B in bfloat16, or where it says so in AWQ."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -27,6 +27,7 @@ class Target(NamedTuple):
 
 TARGETS = {
     "one_stream": Target("one stream", 175, "{:,.1f} tokens/s"),
+    "awq_stream": Target("one stream in AWQ", 1.7, "{:.2f} times bfloat16's speed"),
     "many_streams": Target("1,000 requests of 128 to 384 tokens in and out", 13_000, "{:,.0f} output tokens/s"),
     "many_streams_top_p": Target("the same with top-p", 13_000, "{:,.0f} output tokens/s"),
     "decode": Target("decode attention, 64 rows of 4,096", 0.8, "{:.1%} of measured bandwidth"),

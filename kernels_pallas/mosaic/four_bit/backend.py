@@ -1,6 +1,7 @@
 """The Mosaic GPU backend for matmuls with 4-bit weights."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 from jax.typing import DTypeLike
@@ -30,12 +31,13 @@ class MosaicFourBitMatmul:
         return self.card.unsupported(dtype) or _unsupported_weight(weight, experts)
 
     def pack(self, array: Array, part: str, declared: FourBitWeight, experts: int) -> Array:
-        return array if _unsupported_weight(declared, experts) else reorder(array, part)
+        return array if _unsupported_weight(declared, experts) else reorder(array, part, is_fp4=declared.is_fp4)
 
     def unpack(self, weight: FourBitWeight, experts: int) -> FourBitWeight:
         if _unsupported_weight(weight, experts):
             return weight
-        return jax.tree.map_with_path(lambda path, array: reorder(array, path[0].name, undo=True), weight)
+        undo = partial(reorder, is_fp4=weight.is_fp4, undo=True)
+        return jax.tree.map_with_path(lambda path, array: undo(array, path[0].name), weight)
 
     def __call__(
         self,

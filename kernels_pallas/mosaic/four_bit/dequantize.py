@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from meshserve.kernels_pallas.four_bit.interface import SYMMETRIC_ZERO
 from meshserve.kernels_pallas.fp8.interface import FP8
-from meshserve.kernels_pallas.mosaic.four_bit.layout import CHUNK
+from meshserve.kernels_pallas.mosaic.four_bit.layout import CHUNK, Place, code_places
 from meshserve.kernels_pallas.mosaic.matmul.panels import PANEL_OUTPUTS, THREADS, TILE_PANELS, Panels, address_in
 from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK
 from meshserve.kernels_pallas.mosaic.spec import Layout
@@ -67,19 +67,19 @@ class Dequantizer:
             zeros = _word(SYMMETRIC_ZERO * _BOTH_HALVES)
             if zero_point is not None:
                 zeros = _bytes_to_halves(_load_entries(zero_point, panel, group))
-            for nibble in range(4):
-                output = nibble % 2
+            for register, place in enumerate(code_places(self.is_fp4)):
+                output = register % 2
                 if self.is_fp4:
-                    values = self._widen(word, 4 * nibble, jnp.float4_e2m1fn)
+                    values = self._widen(word, place, jnp.float4_e2m1fn)
                 else:
-                    values = arith.subf(self._biased(word, 4 * nibble), _twice(self._biased(zeros, 0), output))
+                    values = arith.subf(self._biased(word, place.low), _twice(self._biased(zeros, 0), output))
                 yield arith.mulf(values, _twice(scales, output))
 
     def _scales(self, entries: ir.Value) -> ir.Value:
         if self.scale_dtype == self.dtype:
             return self._pair(entries)
         if self.scale_dtype == FP8:
-            return self._widen(_bytes_to_halves(entries), 0, FP8)
+            return self._widen(_bytes_to_halves(entries), Place(0, 7), FP8)
         floats = _vector_of(np.dtype(np.float32))
         if self.scale_dtype == np.uint8:
             exponents = arith.extui(_vector_of(np.dtype(np.uint32)), entries)
@@ -94,14 +94,18 @@ class Dequantizer:
         bias = np.array(2 ** jnp.finfo(self.dtype).nmant, self.dtype).view(np.uint16)
         return self._pair(_and_or(_shifted(word, -lowest_bit), 15, _word(int(bias) * _BOTH_HALVES)))
 
-    def _widen(self, word: ir.Value, lowest_bit: int, source: Any) -> ir.Value:
-        """The float of type `source` that each half has from this bit up."""
+    def _widen(self, word: ir.Value, place: Place, source: Any) -> ir.Value:
+        """The float of type `source` that each half has at this place."""
         narrow = jnp.finfo(source)
         wide = jnp.finfo(self.dtype)
-        magnitude_bits = narrow.bits - 1
-        place = wide.nmant - narrow.nmant
-        signs = arith.andi(_shifted(word, _SIGN_BIT - magnitude_bits - lowest_bit), _word(_BOTH_HALVES << _SIGN_BIT))
-        bits = _and_or(_shifted(word, place - lowest_bit), 2**magnitude_bits - 1 << place, signs)
+        low = wide.nmant - narrow.nmant
+        magnitude = (2 ** (narrow.bits - 1) - 1) << low
+        sign = 1 << _SIGN_BIT
+        moved = _shifted(word, low - place.low)
+        if _SIGN_BIT - low == place.top - place.low:
+            bits = _and(moved, sign | magnitude)
+        else:
+            bits = _and_or(moved, magnitude, _and(_shifted(word, _SIGN_BIT - place.top), sign))
         # With its exponent in the low bits of the wider one, a number is off only by the two biases, even if subnormal.
         return arith.mulf(self._pair(bits), mgpu.c(2.0 ** (narrow.minexp - wide.minexp), _vector_of(self.dtype)))
 
@@ -119,6 +123,10 @@ def _load_entries(table: ir.Value, panel: int, group: int) -> ir.Value:
 def _bytes_to_halves(entries: ir.Value) -> ir.Value:
     word = arith.extui(ir.IntegerType.get_signless(32), llvm.bitcast(ir.IntegerType.get_signless(16), entries))
     return mgpu.utils.prmt(word, _word(0), _word(_BYTES_TO_HALVES))
+
+
+def _and(word: ir.Value, half_mask: int) -> ir.Value:
+    return arith.andi(word, _word(half_mask * _BOTH_HALVES))
 
 
 def _and_or(word: ir.Value, half_mask: int, other: ir.Value) -> ir.Value:

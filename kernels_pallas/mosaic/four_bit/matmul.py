@@ -1,8 +1,8 @@
 """The matmul kernel for 16-bit activations and 4-bit weights, which it dequantizes in registers."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,6 @@ from meshserve.kernels_pallas.mosaic.matmul.plan import FEWEST_TOKENS, Plan
 from meshserve.kernels_pallas.mosaic.spec import Ref
 from meshserve.kernels_pallas.mosaic.tensor_cores import multiply_add
 
-_MOST_TOKENS = 128
 _MOST_RESIDENTS = 4
 _FEWEST_DECODE_STAGES = 3
 
@@ -30,9 +29,20 @@ _FEWEST_DECODE_STAGES = 3
 class FourBitPlan(Plan):
     """A `Plan` whose `weight_bytes` counts a code and its share of the scales and zero points."""
 
+    chunks: int = 1  # Of a step.
+
     @property
     def depth(self) -> int:
-        return math.gcd(self.inputs, LARGEST_GROUP)
+        return self.chunks * CHUNK
+
+    def with_deepest_steps(self) -> Self:
+        """Each step has a wait and several copies to pay for, and holds whole groups."""
+        if self.inputs % LARGEST_GROUP == 0:
+            return replace(self, chunks=LARGEST_GROUP // CHUNK)
+        # gpt-oss has 45 chunks.
+        if self.inputs % (3 * CHUNK) == 0 and self.tile_tokens == FEWEST_TOKENS:
+            return replace(self, chunks=3)
+        return self
 
     @property
     def residents(self) -> int:
@@ -58,7 +68,10 @@ def four_bit_matmul(
     rows, inputs = packed.shape
     panels = as_panels(packed)
     weight_bytes = sum(array.size * array.dtype.itemsize for array in panels) / (rows * inputs)
-    plan = FourBitPlan(card, len(x), rows // groups, inputs, _MOST_TOKENS, x.dtype.itemsize, weight_bytes, groups)
+    # mma holds x in registers too. A lone step is compiled without a loop, and also needs more of them.
+    most_tokens = 128 if card.has_wgmma and inputs > LARGEST_GROUP else 64
+    plan = FourBitPlan(card, len(x), rows // groups, inputs, most_tokens, x.dtype.itemsize, weight_bytes, groups)
+    plan = plan.with_deepest_steps()
     dequantize = Dequantizer(x.dtype, packed.scale.dtype, packed.group_size, packed.is_fp4)
     # With the fewest tokens, waiting for wgmma would cost more than loading them for mma.
     uses_wgmma = card.has_wgmma and plan.tile_tokens > FEWEST_TOKENS

@@ -1,5 +1,6 @@
 """Chooses a matmul's tile size, pipeline depth and split-K factor."""
 
+import math
 from dataclasses import dataclass
 
 from jax.experimental import pallas as pl
@@ -83,7 +84,7 @@ class Plan:
     def token_swizzle(self) -> int:
         # cp.async divides the smallest tile among four warps only if it is two swizzles wide.
         is_shared_across = not self.card.has_tma and self.tile_tokens == FEWEST_TOKENS
-        return min(self.depth * self.activation_bytes // (2 if is_shared_across else 1), STEP_BYTES)
+        return math.gcd(self.depth * self.activation_bytes // (2 if is_shared_across else 1), STEP_BYTES)
 
     @property
     def token_tiles(self) -> int:

@@ -22,6 +22,7 @@ from tests.references.compare import assert_matches, largest_logprob_error, refe
 from tests.tiny_models import write_model
 
 _FLOAT16_LOGPROB_ERROR = 0.05
+_AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}}
 _TINY_LLAMA = {
     "hidden_size": 128,
     "intermediate_size": 128,
@@ -69,21 +70,40 @@ def start(run: TaskRun) -> None:
 
 def streams(run: TaskRun) -> None:
     """Measures the output rate of one request, and then of a thousand at once."""
-    one = Load(1, 4, 2) if run.tiny else Load(1, 32, 256)
     many = Load(2, 4, 2) if run.tiny else Load(1000, 256, 256)
     with _warm_llama(run) as llm:
         rng = np.random.default_rng(0)
-
-        def rate(load: Load, **options: Any) -> float:
-            trial = run_trial(llm, load, rng, **options)
-            return trial.output_tokens / trial.seconds
-
-        # A program builds its CUDA graph when it first runs.
-        rate(one._replace(output_len=2))
-        run.record(one_stream=statistics.median(rate(one) for _ in range(3)))
+        rate = functools.partial(_rate, llm, rng)
+        run.record(one_stream=_one_stream_rate(run, llm, rng))
         rate(Load(many.num_prompts * 3 // 5, many.input_len // 4, many.output_len // 8 + 1), range_ratio=0.5, top_p=0.9)
         run.record(many_streams=rate(many, range_ratio=0.5))
         run.record(many_streams_top_p=rate(many, range_ratio=0.5, top_p=0.9))
+
+
+def awq_stream(run: TaskRun) -> None:
+    """Measures the output rate of one request with 4-bit weights, against what `streams` has measured."""
+    arguments = llama_arguments(run.tiny)
+    arguments["hf_overrides"] = (arguments["hf_overrides"] or {}) | _AWQ
+    # A kernel that fails its self-check is then a fault, and not a slow result.
+    with LLM(**arguments, four_bit_backend="xla" if run.tiny else "pallas") as llm:
+        rate = _one_stream_rate(run, llm, np.random.default_rng(0))
+    run.record(remark=f"{rate:,.1f} tokens/s")
+    if baseline := run.figures_of("streams").get("one_stream"):
+        run.record(awq_stream=rate / baseline)
+    else:
+        run.record(baseline_remark="not compared with bfloat16, since `streams` has not run")
+
+
+def _one_stream_rate(run: TaskRun, llm: LLM, rng: np.random.Generator) -> float:
+    load = Load(1, 4, 2) if run.tiny else Load(1, 32, 256)
+    # A program builds its CUDA graph when it first runs.
+    _rate(llm, rng, load._replace(output_len=2))
+    return statistics.median(_rate(llm, rng, load) for _ in range(3))
+
+
+def _rate(llm: LLM, rng: np.random.Generator, load: Load, **options: Any) -> float:
+    trial = run_trial(llm, load, rng, **options)
+    return trial.output_tokens / trial.seconds
 
 
 @contextlib.contextmanager

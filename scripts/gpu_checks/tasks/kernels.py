@@ -11,6 +11,9 @@ import jax.numpy as jnp
 from gpu_checks.task import Skipped, TaskRun
 from meshserve.kernels_pallas import registry
 from meshserve.kernels_pallas.attention.interface import AttentionParams
+from meshserve.kernels_pallas.four_bit.cases import declared_weight
+from meshserve.kernels_pallas.four_bit.interface import FourBitMatmul
+from meshserve.kernels_pallas.four_bit.reference import XlaFourBitMatmul
 from meshserve.kernels_pallas.fp8.interface import FP8, Activations, Fp8Matmul
 from meshserve.kernels_pallas.fp8.reference import XlaFp8Matmul
 from meshserve.kernels_pallas.grouped.interface import GroupedMatmul
@@ -25,6 +28,7 @@ from meshserve.kernels_pallas.self_check.attention import (
 )
 from meshserve.kernels_pallas.self_check.check import TOLERANCE, Check
 from meshserve.kernels_pallas.self_check.delta import DeltaShape, delta_checks
+from meshserve.kernels_pallas.self_check.four_bit import FourBitShape, four_bit_checks
 from meshserve.kernels_pallas.self_check.matmul import (
     Fp8Shape,
     GroupedShape,
@@ -34,6 +38,13 @@ from meshserve.kernels_pallas.self_check.matmul import (
 from meshserve.kernels_pallas.self_check.skinny_matmul import SkinnyShape, skinny_checks
 from meshserve.kernels_pallas.tuning_table import MOST_SKINNY_MATMUL_ROWS
 
+# As `declared_weight` takes them.
+FOUR_BIT_KINDS: dict[str, dict[str, Any]] = {
+    "AWQ": {"group_size": 128, "has_zero_point": True},
+    "GPTQ": {"group_size": 32},
+    "MXFP4": {"group_size": 32, "scale_dtype": jnp.uint8, "is_fp4": True},
+    "NVFP4": {"group_size": 16, "scale_dtype": FP8, "is_fp4": True},
+}
 _SCALE_BLOCK = 128
 
 
@@ -84,6 +95,18 @@ def fp8(run: TaskRun, scales: str, judged: bool = True) -> None:
         require_right(run, fp8_checks(fp8_matmul(run.tiny), shape), judged)
 
 
+def four_bit(run: TaskRun, kind: str, grouped: bool, judged: bool = True) -> None:
+    """Checks the 4-bit matmul with both types of activations. MXFP4 has gpt-oss's sizes, which end in half a tile."""
+    experts = 8 if grouped else None
+    (outputs, inputs), most_rows = _layer(run.tiny)
+    if kind == "MXFP4" and not run.tiny:
+        outputs = inputs = 2880
+    weight = declared_weight((experts or 1) * outputs, inputs, **FOUR_BIT_KINDS[kind])
+    for dtype in jnp.bfloat16, jnp.float16:
+        shape = FourBitShape.of(weight, dtype, most_rows, experts, expert_parallel=grouped)
+        require_right(run, four_bit_checks(four_bit_matmul(run.tiny), shape), judged)
+
+
 def experts(run: TaskRun, scales: str | None, judged: bool = True) -> None:
     groups = 8
     weight, most_rows = _layer(run.tiny)
@@ -120,6 +143,10 @@ def require_right(run: TaskRun, checks: Iterable[Check], judged: bool = True) ->
 def fp8_matmul(tiny: bool) -> Fp8Matmul:
     """The FP8 kernels, or XLA in their place on a CPU, which cannot run them."""
     return XlaFp8Matmul() if tiny else registry.mosaic_fp8_matmul(jax.devices()[0])
+
+
+def four_bit_matmul(tiny: bool) -> FourBitMatmul:
+    return XlaFourBitMatmul() if tiny else registry.mosaic_four_bit_matmul(jax.devices()[0])
 
 
 def grouped_matmul(tiny: bool) -> GroupedMatmul:

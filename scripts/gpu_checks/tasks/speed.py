@@ -11,7 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from gpu_checks.task import TaskRun
-from gpu_checks.tasks.kernels import attention_shape, fp8_matmul, grouped_matmul, scale_shape
+from gpu_checks.tasks.kernels import (
+    FOUR_BIT_KINDS,
+    attention_shape,
+    four_bit_matmul,
+    fp8_matmul,
+    grouped_matmul,
+    scale_shape,
+)
 from gpu_checks.tasks.timing import (
     attention_calls,
     compiled_call,
@@ -21,6 +28,7 @@ from gpu_checks.tasks.timing import (
     time_interleaved,
     timed_cases,
 )
+from meshserve.kernels_pallas.four_bit.cases import declared_weight, random_weight
 from meshserve.kernels_pallas.fp8.interface import FP8, Activations
 from meshserve.kernels_pallas.grouped.reference import XlaGroupedMatmul
 from meshserve.kernels_pallas.registry import mosaic_attention
@@ -28,6 +36,7 @@ from meshserve.kernels_pallas.registry import mosaic_attention
 _DECODE_BATCHES = {"64 x 4,096": [4096] * 64, "1 x 131,072": [131072], "32,768 + 63 x 256": [32768] + [256] * 63}
 # The experts that a token chooses, and the shape of the gate and up weights.
 _MIXTURES = {"Mixtral-8x7B on 2 cards": (2, (8, 14336, 4096)), "Qwen3-30B-A3B": (8, (128, 1536, 2048))}
+_TIMED_KINDS = "AWQ", "MXFP4", "NVFP4"
 
 
 def decode(run: TaskRun, fp8_cache: bool) -> None:
@@ -89,6 +98,29 @@ def fp8(run: TaskRun) -> None:
     gains = [
         f"{seconds[tokens, 'bfloat16'] / seconds[tokens, scales]:.2f} with {scales} scales for {tokens:,}"
         for tokens, scales in itertools.product(_token_counts(run), ("row", "block"))
+    ]
+    run.record(remark=f"times bfloat16's speed: {', '.join(gains)} token(s)")
+
+
+def four_bit(run: TaskRun) -> None:
+    """Times the 4-bit kernel against XLA's matmul in bfloat16, on Llama-3.1-70B's gate and up, which no cache holds."""
+    shape = (128, 256) if run.tiny else (57344, 8192)
+    weight = normal(0, shape, jnp.bfloat16)
+    ours = functools.partial(four_bit_matmul(run.tiny), dtype=jnp.bfloat16)
+    # Random weights are as random when they are read as packed.
+    packed = {
+        kind: jax.device_put(random_weight(declared_weight(*shape, **FOUR_BIT_KINDS[kind]))) for kind in _TIMED_KINDS
+    }
+    calls = {}
+    for tokens in _token_counts(run):
+        x = normal(1, (tokens, shape[1]), jnp.bfloat16)
+        calls[tokens, "bfloat16"] = compiled_call(lambda x, weight: x @ weight.T, x, weight)
+        for kind in _TIMED_KINDS:
+            calls[tokens, kind] = compiled_call(ours, x, packed[kind])
+    seconds = _medians(run, calls)
+    gains = [
+        f"{seconds[tokens, 'bfloat16'] / seconds[tokens, kind]:.2f} in {kind} for {tokens:,}"
+        for tokens, kind in itertools.product(_token_counts(run), _TIMED_KINDS)
     ]
     run.record(remark=f"times bfloat16's speed: {', '.join(gains)} token(s)")
 

@@ -14,8 +14,8 @@ pytest.importorskip("jax", minversion="0.11")
 from meshserve.kernels_pallas.four_bit.cases import declared_weight, four_bit_error, random_weight
 from meshserve.kernels_pallas.four_bit.reference import dequantize
 from meshserve.kernels_pallas.fp8.cases import FINITE_CODES
-from meshserve.kernels_pallas.fp8.interface import FP8
 from meshserve.kernels_pallas.mosaic import MosaicFourBitMatmul
+from tests.kernels_pallas.mosaic.four_bit.kinds import KINDS
 from tests.ptx import emulate
 
 pytestmark = needs_cuda_compiler
@@ -26,15 +26,6 @@ F32 = jnp.float32
 older_jax = pytest.mark.older_jax
 slow = pytest.mark.slow
 four_bit = pytest.mark.emulates("four_bit")
-
-KINDS = {
-    "AWQ": {"group_size": 128, "has_zero_point": True},
-    "AWQ in 32s": {"group_size": 32, "scale_dtype": BF16, "has_zero_point": True},
-    "GPTQ": {"group_size": 64, "scale_dtype": F32},
-    "GPTQ in 32s": {"group_size": 32},
-    "MXFP4": {"group_size": 32, "scale_dtype": np.uint8, "is_fp4": True},
-    "NVFP4": {"group_size": 16, "scale_dtype": FP8, "is_fp4": True},
-}
 
 
 def multiply(target, x, weight, dtype, sizes=None):
@@ -57,8 +48,10 @@ def multiply(target, x, weight, dtype, sizes=None):
         pytest.param("h100", "AWQ", 3, None, (192, 1408), BF16, F32, id="split unevenly, a head", marks=older_jax),
         pytest.param("a100", "AWQ", 1, None, (192, 1408), F16, F16, id="cp.async, split unevenly", marks=older_jax),
         pytest.param("h100", "GPTQ", 130, None, (128, 384), F16, F16, id="wgmma, widest tiles"),
-        pytest.param("a100", "MXFP4", 21, (3, 0, 17, 1), (192, 320), BF16, BF16, id="experts, short steps"),
-        pytest.param("h100", "NVFP4", 40, (5, 0, 26), (192, 192), BF16, BF16, id="experts that leave rows"),
+        pytest.param("a100", "MXFP4", 21, (3, 0, 17, 1), (192, 576), BF16, BF16, id="experts, long steps"),
+        pytest.param("h100", "NVFP4", 40, (5, 0, 26), (192, 320), BF16, BF16, id="experts that leave rows"),
+        pytest.param("h100", "MXFP4", 2, (1, 0, 1), (192, 2880), BF16, BF16, id="TMA, long steps", marks=slow),
+        pytest.param("a100", "GPTQ", 2, None, (128, 448), BF16, BF16, id="cp.async, short steps", marks=slow),
         pytest.param("a100", "AWQ in 32s", 130, None, (128, 128), F16, F16, id="one step", marks=slow),
         pytest.param("a100", "NVFP4", 140, (131, 9), (128, 256), F16, F16, id="mma, widest tiles", marks=slow),
         pytest.param("h100", "AWQ in 32s", 2, (0, 2), (128, 64), BF16, BF16, id="one short step", marks=slow),
