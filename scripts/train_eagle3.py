@@ -13,7 +13,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-TOPICS = """rivers volcanoes music chess coffee trains whales deserts clocks paper forests comets bicycles cheese castles
+TOPICS = """
+rivers volcanoes music chess coffee trains whales deserts clocks paper forests comets bicycles cheese castles
 language mountains electricity penguins rain painting medicine ships gold farming the_moon libraries spiders football
 tea computers snow lions cities salt history oceans flowers money robots dreams islands photography wind horses
 mathematics earthquakes rice theatre magnets coral airplanes vaccines wood stars cats democracy chocolate caves radio

@@ -108,6 +108,8 @@ class ModelFolder:
         self._hub: HubModel | None = None
         # The user's `runner`, `convert` and `pooler_config`, which go before what the files say.
         self.pooling_choices = StoredConfig()
+        # Whether the user leaves out its image encoder.
+        self.language_model_only = False
         # Read once under a deadline, so that dead storage is named here and not met inside a library.
         with Readers(timeout) as readers:
             readers.map(lambda _: self._locate(model, revision, download_dir), [self.path])

@@ -54,6 +54,11 @@ class Architecture:
     quantizes: bool = False
     # The multi-token prediction head that its checkpoint has, whether or not it is loaded.
     mtp: MtpConfig | None = None
+    language_model_only: bool = False
+
+    @property
+    def loaded_vision(self) -> VisionConfig | None:
+        return None if self.language_model_only else self.vision
 
     def with_draft_head(self, head: DraftHeadConfig | None) -> "Architecture":
         return replace(self, config=replace(self.config, draft_head=head))
@@ -106,8 +111,8 @@ class Architecture:
         """Builds the model with shapes for weights. The checkpoint, or else the config, says what is quantized."""
         config = self.config
         vision = (
-            declare_encoder(self.vision, config.hidden_size, placement)
-            if self.vision and not (span and span.start)
+            declare_encoder(self.loaded_vision, config.hidden_size, placement)
+            if self.loaded_vision and not (span and span.start)
             else None
         )
         for scheme in self.quantization.schemes if self.quantization else ():
@@ -218,6 +223,8 @@ def read_architecture(folder: ModelFolder, quantization: str | None = None) -> A
         config = family.read_config(stored)
         if pooling := read_pooling_config(folder):
             config = replace(config, pooler=pooling.pooler)
-        architecture = Architecture(config, family, vision, found, mtp=_read_mtp(stored, family, config))
+        mtp = _read_mtp(stored, family, config)
+        text_only = bool(vision) and folder.language_model_only
+        architecture = Architecture(config, family, vision, found, mtp=mtp, language_model_only=text_only)
         activation(architecture.config.activation)
         return architecture.quantized() if quantization and not found else architecture

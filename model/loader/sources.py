@@ -121,9 +121,9 @@ def find_sources(
 def unused_tensors(
     model: Decoder, sources: list[Source], architecture: Architecture, checkpoint: Checkpoint
 ) -> list[str]:
-    """Returns the stored tensors that the model does not read. One stage of a pipeline cannot tell."""
+    """Returns the stored tensors that the model does not read. A part of a model, such as a stage, cannot tell."""
     used = {weight_slice.name for source in sources for weight_slice in source.slices}
-    names = checkpoint.tensors if model.is_first and model.is_last else ()
+    names = checkpoint.tensors if model.is_first and model.is_last and not architecture.language_model_only else ()
     return [name for name in names if name not in used and not _is_ignored(name, architecture)]
 
 

@@ -54,7 +54,7 @@ class PoolingConfig:
     # Of the pooler's vector.
     size: int
     # "normalize" for an embedder, and "sigmoid" or "softmax" for a classifier.
-    activation: str | None
+    activation: str
     # These two are the defaults of their namesakes in a request.
     use_activation: bool = True
     dimensions: int | None = None

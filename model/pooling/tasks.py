@@ -48,8 +48,8 @@ def _is_encoder(stored: StoredConfig) -> bool:
 def _task(folder: ModelFolder) -> str:
     stored = folder.config
     runner = folder.pooling_choices.get("runner", "auto")
-    if (convert := folder.pooling_choices.get("convert")) in (EMBED, CLASSIFY):
-        return convert
+    if (convert := folder.pooling_choices.get("convert")) == EMBED:
+        return EMBED
     declared = _declared_task(stored)
     if runner == GENERATE:
         if _is_encoder(stored) or declared == CLASSIFY:
@@ -58,6 +58,10 @@ def _task(folder: ModelFolder) -> str:
     kinds = {kind.rpartition(".")[2] for kind, _ in folder.modules}
     if "LogitScore" in kinds or "classifier_from_token" in stored:
         return CLASSIFY
+    if convert == CLASSIFY and declared != CLASSIFY:
+        raise ValueError(
+            "this model has no classifier; name its labels' tokens as classifier_from_token in hf_overrides"
+        )
     return EMBED if "Pooling" in kinds or (declared == GENERATE and runner == "pooling") else declared
 
 
@@ -118,7 +122,9 @@ def _classifier(folder: ModelFolder) -> PoolingConfig:
         tokens, subtracts = _label_tokens(stored, modules)
         count = 1 if subtracts else len(tokens) or count
         pooler = PoolerConfig(modes, (DenseConfig("score", hidden, count, bias=False),), tokens, subtracts)
-    return PoolingConfig(CLASSIFY, pooler, count, _score_activation(folder, count), labels=labels)
+    activation = _score_activation(folder, count)
+    usual = _usual_activation(count)
+    return PoolingConfig(CLASSIFY, pooler, count, activation or usual, use_activation=bool(activation), labels=labels)
 
 
 def _label_tokens(stored: StoredConfig, modules: Modules) -> tuple[tuple[str | int, ...], bool]:
@@ -143,7 +149,11 @@ def _score_activation(folder: ModelFolder, labels: int) -> str | None:
         if (name := function.rpartition(".")[2]) not in _SCORE_ACTIVATIONS:
             raise ValueError(f"activation_fn {function!r} is not supported, only {', '.join(_SCORE_ACTIVATIONS)}")
         return _SCORE_ACTIVATIONS[name]
-    return _BY_PROBLEM_TYPE.get(stored.get("problem_type"), "sigmoid" if labels == 1 else "softmax")
+    return _BY_PROBLEM_TYPE.get(stored.get("problem_type"), _usual_activation(labels))
+
+
+def _usual_activation(labels: int) -> str:
+    return "sigmoid" if labels == 1 else "softmax"
 
 
 def _chosen_modes(folder: ModelFolder, own: tuple[str, ...]) -> tuple[str, ...]:

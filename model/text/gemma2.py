@@ -23,6 +23,7 @@ _STORED_AS = {
 
 
 def read_config(stored: StoredConfig) -> DecoderConfig:
+    stored.require("use_bidirectional_attention", False)
     params = AttentionParams(
         scale=stored.get("query_pre_attn_scalar", 256) ** -0.5, soft_cap=stored.get("attn_logit_softcapping", 50.0)
     )

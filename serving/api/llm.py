@@ -127,9 +127,11 @@ class LLM(ShownAsTable):
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
         pooling_params: PoolingParams | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """Embeds the prompts as one batch. Each result has `outputs.embedding`."""
-        return self._pool(self._pooling(pooling_params, truncate_prompt_tokens).embed(_prompts(prompts)), use_tqdm)
+        request = self._pooling(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
+        return self._pool(request.embed(_prompts(prompts)), use_tqdm)
 
     def classify(
         self,
@@ -138,9 +140,11 @@ class LLM(ShownAsTable):
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
         pooling_params: PoolingParams | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """Classifies the prompts as one batch. Each result has `outputs.probs`."""
-        return self._pool(self._pooling(pooling_params, truncate_prompt_tokens).classify(_prompts(prompts)), use_tqdm)
+        request = self._pooling(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
+        return self._pool(request.classify(_prompts(prompts)), use_tqdm)
 
     def score(
         self,
@@ -150,10 +154,11 @@ class LLM(ShownAsTable):
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
         pooling_params: PoolingParams | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """Scores one query against each document, or each against its own. Each result has `outputs.score`."""
-        request = self._pooling(pooling_params, truncate_prompt_tokens)
+        request = self._pooling(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
         return self._pool(request.score(queries, documents, chat_template), use_tqdm)
 
     def tune(
@@ -252,7 +257,10 @@ class LLM(ShownAsTable):
                 raise RequestError(message, cause.param, cause.code) from None
         return generations
 
-    def _pooling(self, params: PoolingParams | None, truncate_prompt_tokens: int | None) -> PoolingRequest:
+    def _pooling(
+        self, params: PoolingParams | None, truncate_prompt_tokens: int | None, tokenization: Mapping[str, Any] | None
+    ) -> PoolingRequest:
+        truncate_prompt_tokens = _truncation(tokenization) or truncate_prompt_tokens
         if truncate_prompt_tokens is not None and isinstance(params, PoolingParams | None):
             params = replace(params or PoolingParams(), truncate_prompt_tokens=truncate_prompt_tokens)
         return PoolingRequest(self._builder, params, lambda: str(next(self._request_numbers)))
@@ -286,6 +294,15 @@ def _for_each(inputs: list[Any], name: str, given: Any) -> Sequence[Any]:
     if len(each) != len(inputs):
         raise RequestError(f"there are {len(inputs)} prompts but {len(each)} {name}", name)
     return each
+
+
+def _truncation(tokenization_kwargs: Mapping[str, Any] | None) -> int | None:
+    """The `truncate_prompt_tokens` that vLLM's `tokenization_kwargs` ask for, under that name or transformers'."""
+    given = tokenization_kwargs or {}
+    with error_param("tokenization_kwargs", prefix=False):
+        for key in given:
+            checks.one_of("a key of tokenization_kwargs", key, ("truncate_prompt_tokens", "truncation", "max_length"))
+    return given.get("max_length", -1) if given.get("truncation") else given.get("truncate_prompt_tokens")
 
 
 def _weights(given: Any) -> str | dict[str, np.ndarray]:

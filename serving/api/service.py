@@ -192,8 +192,7 @@ class Service:
         self, inputs: int, prepare: Callable[[RequestBuilder], PoolingCall[Output]]
     ) -> tuple[list[PoolingRequestOutput[Output]], int]:
         """Runs a request to a pooling model as `generate` does. Returns its results and its prompts' tokens."""
-        if inputs > (most := self.config.max_num_queued_reqs):
-            raise RequestError(f"there are {inputs:,} inputs, but the limit is {most:,}")
+        self.check_size(inputs)
         calls = []
 
         def generations(client: EngineClient) -> list[Generation]:
@@ -208,7 +207,8 @@ class Service:
     def check_size(self, samples: int, prompt_tokens: int = 0, image_bytes: int = 0) -> None:
         """Raises RequestError for a request that even an empty queue could not take."""
         if samples > (most := self.config.max_num_queued_reqs):
-            raise RequestError(f"n times the number of prompts is {samples:,}, but the limit is {most:,}")
+            counted = "inputs" if self.ready().builder.pooling else "prompts times n"
+            raise RequestError(f"the number of {counted} is {samples:,}, but the limit is {most:,}")
         if prompt_tokens > (most := self.config.max_num_queued_tokens):
             raise RequestError(f"the prompt tokens add up to {prompt_tokens:,}, but the limit is {most:,}")
         if image_bytes > (most := self.config.max_num_queued_image_bytes):

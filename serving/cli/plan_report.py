@@ -92,7 +92,7 @@ class PlanReport:
         elif self.fits:
             typical = f"of {self.typical_length:,} tokens"
             lines += [
-                f"Longest context:  {self.longest_context:,} tokens, of {self.kv_cache_tokens:,} in the cache",
+                f"Longest context:  {self.longest_context:,} tokens",
                 f"Concurrency:      {self.concurrency_at_max_model_len:,} of {self.max_model_len:,} tokens, "
                 f"or {self.concurrency_at_typical_length:,} {typical}",
                 f"Tokens a second:  at most {self.tokens_per_second_one_stream:,.0f} for one stream, and "

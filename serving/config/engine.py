@@ -24,6 +24,7 @@ _IMAGE_SETTINGS = (
     *("min_pixels", "max_pixels", "max_soft_tokens"),
     *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
 )
+_ROPE_KEYS = "rope_scaling", "rope_parameters", "rope_theta", "max_position_embeddings"
 _DTYPES = {name: name for name in ("auto", "float32", "bfloat16", "float16")} | {"float": "float32", "half": "float16"}
 
 
@@ -112,6 +113,7 @@ class EngineConfig:
     )
     expert_backend: str = option("auto", "the same for a mixture's experts", choices=("auto", "pallas", "xla"))
     limit_mm_per_prompt: dict | None = option(None, f'most images in a prompt (default: {{"image": {_MOST_IMAGES}}})')
+    language_model_only: bool = option(False, "load no image encoder, and take no images")
     mm_processor_kwargs: dict | None = option(None, "changes to how images are prepared, as a JSON object")
     allowed_media_domains: tuple[str, ...] = option(
         (), "the only hosts that images are fetched from, private ones included; * is any public host (default: *)"
@@ -179,7 +181,7 @@ class EngineConfig:
 
     @property
     def max_images(self) -> int:
-        limit = (self.limit_mm_per_prompt or {}).get("image", _MOST_IMAGES)
+        limit = 0 if self.language_model_only else (self.limit_mm_per_prompt or {}).get("image", _MOST_IMAGES)
         return limit.get("count", _MOST_IMAGES) if isinstance(limit, dict) else limit
 
     def require_tunable(self) -> None:
@@ -190,11 +192,12 @@ class EngineConfig:
         """Opens the model's local or hub folder, with the overrides applied to its configs."""
         folder = ModelFolder(self.model, self.revision, self.download_dir, self.load_timeout, config_only=config_only)
         folder.pooling_choices.update(self.pooling_choices)
-        if self.hf_overrides:
-            folder.config.override(self.hf_overrides)
-        if self.rope_scaling:
-            change = {"rope_scaling": self.rope_scaling}
-            folder.config.override({"text_config": change} if "text_config" in folder.config else change)
+        folder.language_model_only = not self.max_images
+        for changes in filter(None, (self.hf_overrides, self.rope_scaling and {"rope_scaling": self.rope_scaling})):
+            folder.config.override(changes)
+            if "text_config" in folder.config:
+                # Model cards give these at the top, even where the language model's config is nested.
+                folder.config.override({"text_config": {key: changes[key] for key in _ROPE_KEYS if key in changes}})
         if self.mm_processor_kwargs:
             folder.processor_config.override(self.mm_processor_kwargs)
         return folder

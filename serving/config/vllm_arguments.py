@@ -7,7 +7,7 @@ IGNORED_SWITCHES = (
     *("disable_frontend_multiprocessing", "disable_hybrid_kv_cache_manager", "disable_log_requests"),
     *("disable_log_stats", "disable_uvicorn_access_log", "enable_auto_tool_choice", "enable_chunked_prefill"),
     *("enable_flashinfer_autotune", "enable_prompt_tokens_details"),
-    *("enable_request_id_headers", "enable_server_load_tracking", "enforce_eager", "language_model_only"),
+    *("enable_request_id_headers", "enable_server_load_tracking", "enforce_eager"),
     *("fully_sharded_loras", "trust_remote_code", "use_tqdm_on_load", "use_v2_block_manager"),
 )
 IGNORED_VALUES = (

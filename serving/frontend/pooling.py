@@ -40,7 +40,13 @@ class PoolingCall(NamedTuple, Generic[Output]):
 class PoolingRequest:
     """One request to a pooling model. Each method checks its inputs, and raises RequestError for a bad one."""
 
-    def __init__(self, builder: RequestBuilder, params: PoolingParams | None, next_id: Callable[[], str]) -> None:
+    def __init__(
+        self,
+        builder: RequestBuilder,
+        params: PoolingParams | None,
+        next_id: Callable[[], str],
+        cache_salt: str | None = None,
+    ) -> None:
         if builder.pooling is None:
             raise RequestError("this model generates text; to embed with it, start it with convert set to embed")
         if not isinstance(params, PoolingParams | None):
@@ -50,7 +56,7 @@ class PoolingRequest:
         self._builder = builder
         self._config = builder.pooling
         self._next_id = next_id
-        self._prompts = PoolingPrompts(builder, self._config, params)
+        self._prompts = PoolingPrompts(builder, self._config, params, cache_salt)
         self._dimensions = _dimensions(self._config, params.dimensions)
         self._activates = self._config.use_activation if params.use_activation is None else params.use_activation
 
@@ -87,7 +93,7 @@ class PoolingRequest:
 
         def results() -> list[PoolingRequestOutput[Output]]:
             vectors = self._vectors(generations)
-            if self._activates and self._config.activation:
+            if self._activates:
                 vectors = _ACTIVATIONS[self._config.activation](vectors)
             return [_result([each], output(vector)) for each, vector in zip(generations, vectors, strict=True)]
 

@@ -23,6 +23,8 @@ class PoolingParams:
     truncate_prompt_tokens: int | None = None
     # As in sentence-transformers, the name of one of the model's texts to put before each input, such as "query".
     prompt_name: str | None = None
+    # vLLM's name for the method that these are for. The method that is called decides.
+    task: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("dimensions", 1), ("truncate_prompt_tokens", -1)):
@@ -84,6 +86,8 @@ def listed_texts(name: str, given: Any) -> list[str]:
     with error_param(name, prefix=False):
         listed = [given] if isinstance(given, str | Mapping) else checks.items(name, given)
         texts = [each.get("prompt", each.get("text")) if isinstance(each, Mapping) else each for each in listed]
-        if not (texts and all(isinstance(text, str) for text in texts)):
+        if not texts:
+            raise ValueError(f"{name} is empty")
+        if not all(isinstance(text, str) for text in texts):
             raise ValueError(f"{name} must be a string or a list of strings, not {reprlib.repr(given)}")
     return texts

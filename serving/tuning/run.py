@@ -82,7 +82,7 @@ class TuningRun:
             first_batch = Batches(at_start, settings.batch_size, max_tokens, settings.seed)[0]
             with exclusive_model_access(self._client) as model:
                 params = self._train(model, state, losses, batches, first_batch, checkpoints, use_tqdm)
-            text_module = model.vision.config.text_module if model.vision else "model"
+            text_module = vision.text_module if (vision := self._client.builder.vision) else "model"
             modules = {f"{text_module}.{name}": weights for name, weights in params.items()}
             write_peft(output_dir, modules, settings.scale * settings.rank, self._config.model)
             checkpoints.clear()

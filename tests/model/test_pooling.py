@@ -80,6 +80,8 @@ def test_a_reranker_can_be_made_of_two_tokens_as_in_vllm(open_llm, tiny_model, t
     template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
     with open_llm(folder, hf_overrides=overrides, max_model_len=MAX_LENGTH) as llm:
         scores = [[result.outputs.score] for result in llm.score(QUERY, TEXTS, chat_template=template, **CUT)]
+        with pytest.raises(ValueError, match="which ask for the score"):
+            llm.score(QUERY, TEXTS, tokenization_kwargs={"truncation": True})
     np.testing.assert_allclose(scores, REFERENCES["qwen3_reranker"]["score"], atol=1e-4)
 
 

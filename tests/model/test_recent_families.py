@@ -46,6 +46,14 @@ def test_a_family_matches_alone_in_a_batch_and_from_the_prefix_cache(open_llm, c
     assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
 
 
+def test_a_language_model_alone_gives_the_same_text(open_llm, caplog):
+    cases = [case for case in reference_cases("qwen2_5_vl") if "pictures" not in case]
+    with open_llm("qwen2_5_vl", language_model_only=True, max_num_seqs=3) as llm:
+        assert_matches(run_cases(llm, cases), cases)
+    assert cases
+    assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
+
+
 @pytest.mark.parametrize("name", ["gemma4", "qwen3_vl_moe", "gpt_oss", "deepseek_v3_fp8"])
 def test_convert_keeps_every_bit_of_tensors_that_are_stored_packed(tiny_model, tmp_path, name):
     convert(EngineConfig(model=tiny_model(name)), tmp_path / "converted", overwrite=False)

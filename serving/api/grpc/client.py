@@ -175,8 +175,8 @@ def _pooling_request(prompts: Inputs, params: PoolingParams | None) -> pb.Poolin
     try:
         listed = [prompts] if isinstance(prompts, str | Mapping) else prompts
         inputs = [pb.PoolingInput(**({"prompt": each} if isinstance(each, str) else each)) for each in listed]
-    except TypeError as error:
-        raise RequestError(f'an input must be a string or {{"prompt_token_ids": [...]}}: {error}', "prompts") from None
+    except TypeError:
+        raise RequestError('an input must be a string or {"prompt_token_ids": [...]}', "prompts") from None
     return pb.PoolingRequest(inputs=inputs, pooling=wire.pooling_params_to_wire(params))
 
 

@@ -80,7 +80,7 @@ def result_from_wire(message: pb.GenerateResponse, prompt: str | None, prompt_to
 
 def pooling_params_to_wire(params: PoolingParams | None) -> pb.PoolingParams:
     fields = dataclasses.asdict(dataclasses.replace(params or PoolingParams()))
-    del fields["normalize"]
+    del fields["normalize"], fields["task"]
     return pb.PoolingParams(**fields)
 
 

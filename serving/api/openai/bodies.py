@@ -153,6 +153,8 @@ class PoolingBody(Body):
     )
     dimensions: int | None = None
     prompt_name: str | None = None
+    truncation_side: Literal["right"] | None = None
+    cache_salt: str | None = None
     request_id: str | None = Field(None, max_length=MAX_REQUEST_ID)
 
 

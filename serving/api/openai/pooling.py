@@ -15,7 +15,9 @@ from meshserve.serving.api.openai.bodies import ClassifyBody, EmbeddingBody, Poo
 from meshserve.serving.api.openai.completions import listed_prompts
 from meshserve.serving.api.openai.errors import ErrorResponse
 from meshserve.serving.api.openai.handler import Json, until_disconnect
+from meshserve.serving.api.openai.sampling import refuse_fields
 from meshserve.serving.api.service import Service
+from meshserve.serving.frontend.inputs.requests import RequestBuilder
 from meshserve.serving.frontend.pooling import PoolingCall, PoolingRequest
 from meshserve.serving.protocol.errors import error_param
 from meshserve.serving.protocol.pooling import (
@@ -27,6 +29,7 @@ from meshserve.serving.protocol.pooling import (
 )
 
 router = APIRouter()
+_UNSUPPORTED = "chat_template", "instruction", "max_tokens_per_doc", "max_tokens_per_query", "messages", "priority"
 
 
 @router.post("/v1/embeddings")
@@ -71,7 +74,7 @@ async def score(body: ScoreBody, request: Request) -> Response:
     def entries(outputs: list[ScoringOutput]) -> list[Json]:
         return [{"index": index, "object": "score", "score": output.score} for index, output in enumerate(outputs)]
 
-    inputs = len(body.documents) if isinstance(body.documents, list) else 1
+    inputs = max(len(each) if isinstance(each, list) else 1 for each in (body.queries, body.documents))
     return _PoolingHandler("score", body, request, inputs, lambda it: it.score(body.queries, body.documents), entries)
 
 
@@ -107,6 +110,8 @@ class _PoolingHandler(Response, Generic[Output]):
         super().__init__()
         self._service: Service = request.app.state.service
         self._service.adapter_for(body.model)
+        refuse_fields(body, _UNSUPPORTED)
+        self._cache_salt = body.cache_salt
         self._id = f"{id_prefix}-{body.request_id or uuid.uuid4().hex}"
         self._model = body.model or self._service.model_names[0]
         self._params = PoolingParams(
@@ -124,10 +129,11 @@ class _PoolingHandler(Response, Generic[Output]):
         await until_disconnect(self._respond(scope, receive, send), receive)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def prepare(builder: RequestBuilder) -> PoolingCall[Output]:
+            return self._prepare(PoolingRequest(builder, self._params, lambda: self._id, self._cache_salt))
+
         try:
-            results, tokens = await self._service.pool(
-                self._inputs, lambda builder: self._prepare(PoolingRequest(builder, self._params, lambda: self._id))
-            )
+            results, tokens = await self._service.pool(self._inputs, prepare)
             text = await self._service.in_a_thread(None, self._text, [result.outputs for result in results], tokens)
             response = Response(text, media_type="application/json")
         except Exception as error:

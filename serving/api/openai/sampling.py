@@ -1,5 +1,6 @@
 """Reads the sampling and structured-output fields of a request's body."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from meshserve.serving.api.openai.bodies import Body, GenerationBody, SamplingFields
@@ -14,13 +15,17 @@ _UNSUPPORTED = (
 )
 
 
+def refuse_fields(body: Body, names: Iterable[str]) -> None:
+    """Raises RequestError if the request sets one of these fields, which its body does not declare."""
+    for name in names:
+        if (body.model_extra or {}).get(name):
+            raise RequestError(f"{name} is not supported", name)
+
+
 def check_supported(body: GenerationBody) -> None:
     """Raises RequestError if the request needs a feature of OpenAI's or vLLM's that is missing here."""
-    extra = body.model_extra or {}
-    for name in _UNSUPPORTED:
-        if extra.get(name):
-            raise RequestError(f"{name} is not supported", name)
-    if extra.get("best_of") not in (None, body.n or 1):
+    refuse_fields(body, _UNSUPPORTED)
+    if (body.model_extra or {}).get("best_of") not in (None, body.n or 1):
         raise RequestError("best_of is supported only where it equals n", "best_of")
 
 

@@ -117,15 +117,21 @@ class MemoryPlan:
 
     @cached_property
     def state_slots(self) -> int:
-        """The recurrent states: two for each sequence and one for each draft token, in up to half of the cache."""
+        """The recurrent states: one for each sequence and draft token, and snapshots, in up to half of the cache."""
         if not self.state_bytes:
             return 0
         requested = self._requested
         drafts = requested.verified_tokens if requested.max_draft_tokens else 0
-        wanted = max(2 * requested.max_sequences, _FEWEST_STATES_WANTED) + drafts
+        with_snapshots = max(2 * requested.max_sequences, _FEWEST_STATES_WANTED)
+        wanted = (with_snapshots if self._config.enable_prefix_caching else requested.max_sequences) + drafts
+        # A context that the user asked for comes before them.
+        context_bytes = (
+            requested.pages_for(requested.max_model_len) * self.page_bytes if self._config.max_model_len else 0
+        )
         limits = [self._spare_bytes, self._config.kv_cache_memory_bytes or self._default_cache_bytes]
+        room = [min(limit // 2, limit - context_bytes) for limit in limits if limit is not None]
         # A sequence that starts from a snapshot needs two.
-        return max(min([wanted, *(limit // 2 // self.state_bytes for limit in limits if limit is not None)]), 2)
+        return max(min([wanted, *(size // self.state_bytes for size in room)]), 2)
 
     @cached_property
     def num_pages(self) -> int:
@@ -145,7 +151,8 @@ class MemoryPlan:
             default = self._pages_in(self._default_cache_bytes)
             return min(self._spare_pages, default, all_at_full_length)
         # The page count is part of every program: a small change in free memory should not cause a recompile.
-        return self._spare_pages - self._spare_pages % 64 if self._spare_pages > 64 else self._spare_pages
+        rounded = self._spare_pages - self._spare_pages % 64
+        return rounded if rounded >= requested.pages_for(requested.max_model_len) else self._spare_pages
 
     @cached_property
     def capacity(self) -> Capacity:
@@ -331,7 +338,7 @@ def _requested_capacity(
         adapter_rank=config.max_lora_rank * config.enable_lora,
         on_gpu=not device.is_cpu,
         has_experts=model.config.has_experts,
-        has_mrope=bool(architecture.vision) and any(rope.axes for rope in ropes),
+        has_mrope=bool(architecture.loaded_vision) and any(rope.axes for rope in ropes),
         short_context=short_context if short_context < max_model_len else 0,
         pools=bool(pooler),
         computes_every_token=model.config.is_encoder or bool(pooler and pooler.reads_every_token),
@@ -340,9 +347,9 @@ def _requested_capacity(
     )
     if capacity.has_draft_head and None not in capacity.windows:
         raise ValueError("a speculation head needs a model that has a layer of full attention")
-    if architecture.vision is None:
+    if architecture.loaded_vision is None:
         return capacity
-    tiling = architecture.vision.tiling
+    tiling = architecture.loaded_vision.tiling
     image_tiles = tiling.max_tiles
     if tiling.encodes_whole:
         image_tiles = min(image_tiles, cdiv(max_model_len, tiling.tile_features))

@@ -32,7 +32,7 @@ class ModelRunner:
         self._buckets = buckets
         self.draft: ModelRunner | None = None
         self.vocab_size = architecture.config.vocab_size
-        self._pixel_type = architecture.vision.tiling.pixel_type if architecture.vision else None
+        self._pixel_type = architecture.loaded_vision.tiling.pixel_type if architecture.loaded_vision else None
         # By slot. The extra row pads batches.
         self._no_slot = capacity.max_sequences
         self._settings = settings.idle_settings(self._no_slot + 1, self._no_slot)

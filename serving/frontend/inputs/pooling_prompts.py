@@ -1,6 +1,7 @@
 """Tokenizes the inputs of a pooling model: single texts, and the pairs of a reranker."""
 
-from collections.abc import Iterator, Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 from tokenizers import Encoding
@@ -17,8 +18,11 @@ from meshserve.serving.util import checks
 class PoolingPrompts:
     """Makes the prompts of one request. Texts are prefixed and cut as sentence-transformers does it."""
 
-    def __init__(self, builder: RequestBuilder, config: PoolingConfig, params: PoolingParams) -> None:
+    def __init__(
+        self, builder: RequestBuilder, config: PoolingConfig, params: PoolingParams, cache_salt: str | None
+    ) -> None:
         self._builder = builder
+        self._cache_salt = cache_salt
         self._config = config
         longest = builder.info.max_model_len
         cut = params.truncate_prompt_tokens
@@ -30,10 +34,10 @@ class PoolingPrompts:
         self._prefix = _prefix(config, params.prompt_name)
 
     def singles(self, inputs: list[Any], *, add_special_tokens: bool = True) -> list[Prompt]:
-        """Takes strings, {"prompt": ...} and {"prompt_token_ids": ...}. Token ids are used as they are."""
+        """Takes strings, {"prompt": ...} and {"prompt_token_ids": ...}. Token ids get no prefix."""
         raws = []
         for number, item in enumerate(inputs):
-            with error_param(f"input {number}", prefix=len(inputs) > 1):
+            with _naming_input(number, inputs):
                 raws.append(self._builder.read(item))
         if any(raw.images for raw in raws):
             raise RequestError("this model takes no images")
@@ -41,9 +45,7 @@ class PoolingPrompts:
         encodings = iter(self._tokenizer.encode_all(texts, add_special_tokens=add_special_tokens) if texts else ())
         unpooled = self._unpooled_tokens(add_special_tokens) if texts else 0
         prompts = [
-            _prompt(raw.token_ids[: self._limit] if self._truncates else raw.token_ids)
-            if raw.token_ids is not None
-            else self._from_encoding(next(encodings), unpooled)
+            self._from_encoding(next(encodings), unpooled) if raw.token_ids is None else self._from_ids(raw.token_ids)
             for raw in raws
         ]
         return self._checked(
@@ -60,6 +62,12 @@ class PoolingPrompts:
         # A language model's tokenizer knows nothing of pairs, and may merge tokens where the two meet.
         joined = list(map("".join, cased)) if self._config.pooler.label_tokens else cased
         encodings = self._tokenizer.encode_all(joined, add_special_tokens=True)
+        if self._truncates and self._config.pooler.label_tokens and max(map(len, encodings)) > self._limit:
+            raise RequestError(
+                "cutting this pair would lose its last tokens, which ask for the score; shorten the document, or give "
+                "the model's instructions as chat_template",
+                "truncate_prompt_tokens",
+            )
         return self._checked([self._from_encoding(encoding) for encoding in encodings])
 
     @property
@@ -75,6 +83,14 @@ class PoolingPrompts:
             return 0
         token_ids = self._tokenizer.encode(self._cased(self._prefix), None, add_special_tokens=add_special_tokens)
         return len(token_ids) - any(token in self._tokenizer.special_ids for token in token_ids[-1:])
+
+    def _from_ids(self, token_ids: list[int]) -> Prompt:
+        if not self._truncates or len(token_ids) <= self._limit:
+            return _prompt(token_ids)
+        # A closing special token stays, as it does for a text.
+        tokenizer = self._builder.tokenizer
+        closing = token_ids[-1:] if tokenizer and token_ids[-1] in tokenizer.special_ids else []
+        return _prompt(token_ids[: self._limit - len(closing)] + closing)
 
     def _from_encoding(self, encoding: Encoding, unpooled: int = 0) -> Prompt:
         token_ids = encoding.ids
@@ -107,10 +123,10 @@ class PoolingPrompts:
     def _checked(self, prompts: list[Prompt]) -> list[Prompt]:
         checked = []
         for number, prompt in enumerate(prompts):
-            with error_param(f"input {number}", prefix=len(prompts) > 1):
+            with _naming_input(number, prompts):
                 if len(prompt.token_ids) > self._limit:
                     raise self._too_long(len(prompt.token_ids))
-                checked.append(self._builder.checked(prompt))
+                checked.append(self._builder.checked(prompt._replace(cache_salt=prompt.cache_salt or self._cache_salt)))
         return checked
 
     def _too_long(self, length: int) -> RequestError:
@@ -121,6 +137,15 @@ class PoolingPrompts:
             "set truncate_prompt_tokens to -1 to keep what fits"
         )
         return RequestError(message, None, CONTEXT_LENGTH_EXCEEDED)
+
+
+@contextlib.contextmanager
+def _naming_input(number: int, inputs: Sized) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        cause = RequestError.of(error)
+        raise RequestError(f"input {number}: {cause}" if len(inputs) > 1 else str(cause), None, cause.code) from None
 
 
 def _prefix(config: PoolingConfig, name: str | None) -> str:

@@ -85,6 +85,7 @@ class RequestBuilder:
         self.config = config
         self.pooling = read_pooling_config(folder)
         vision = read_vision_config(folder)
+        self.vision = vision
         self._images = ImagePrompts(vision.tiling, tokenizer, config, info) if vision else None
         ends = _eos_token_ids(folder, tokenizer, vision.tiling.end_of_turn if vision else None)
         self.eos_token_ids = frozenset(token for token in ends if 0 <= token < info.vocab_size)
@@ -178,7 +179,8 @@ class RequestBuilder:
 
     def require_generating(self) -> None:
         if self.pooling:
-            raise RequestError(f"this model does not generate text; use {self.pooling.task}, score or rerank", "model")
+            message = f"this model does not generate text; it can {self.pooling.task} and score, in a server or an LLM"
+            raise RequestError(message, "model")
 
     def require_tokenizer(self, purpose: str = "text", param: str | None = None) -> Tokenizer:
         if self.tokenizer is None:

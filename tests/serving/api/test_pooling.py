@@ -53,6 +53,12 @@ def test_token_ids_and_an_empty_text_are_inputs(servers):
     assert by_text["data"] == post(servers["embedder"], "/v1/embeddings", input=[[2, 5, 3], [2, 3]])["data"]
 
 
+def test_token_ids_are_cut_as_their_text_is(servers):
+    by_text = post(servers["embedder"], "/v1/embeddings", input="a a a", truncate_prompt_tokens=3)
+    by_ids = post(servers["embedder"], "/v1/embeddings", input=[2, 5, 5, 5, 3], truncate_prompt_tokens=3)
+    assert by_text["data"] == by_ids["data"]
+
+
 def test_an_embedder_scores_by_cosine_similarity(servers):
     scored = post(servers["embedder"], "/v1/score", text_1=TEXTS[0], text_2=TEXTS, **CUT)
     assert_close([each["score"] for each in scored["data"]], EMBEDDINGS @ EMBEDDINGS[0])
@@ -95,12 +101,14 @@ def test_grpc_gives_the_same(servers):
         ("embedder", "/v1/embeddings", {"input": "a", "dimensions": 24}, "dimensions must be from 1 to 23"),
         ("embedder", "/v1/embeddings", {"input": "a", "prompt_name": "title"}, "one of query, document"),
         ("embedder", "/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 1}, "cannot hold the 2"),
-        ("embedder", "/v1/embeddings", {"input": ["a"] * 20_000}, "20,000 inputs, but the limit is 16,384"),
+        ("embedder", "/v1/embeddings", {"input": ["a"] * 20_000}, "inputs is 20,000, but the limit is 16,384"),
+        ("embedder", "/v1/embeddings", {"input": "a", "truncation_side": "left"}, "truncation_side"),
+        ("reranker", "/rerank", {"query": "a", "documents": ["b"], "instruction": "c"}, "instruction is not supp"),
         ("embedder", "/classify", {"input": "a"}, "has no classifier"),
         ("embedder", "/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "does not generate"),
         ("reranker", "/v1/embeddings", {"input": "a"}, "gives no embeddings"),
         ("reranker", "/score", {"queries": ["a", "b"], "documents": "c"}, "2 queries and 1 documents"),
-        ("reranker", "/rerank", {"query": "a", "documents": []}, "documents must be a string or a list"),
+        ("reranker", "/rerank", {"query": "a", "documents": []}, "documents is empty"),
     ],
 )
 def test_a_bad_request_is_told_why(servers, kind, route, body, message):

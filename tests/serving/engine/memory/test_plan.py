@@ -128,6 +128,14 @@ def test_a_real_model_has_transformers_parameters_and_caches_only_what_it_must(m
     assert bytes_per_device(declared.cache_shapes(1, 1)) * declared.cache_layout.windows.count(None) == token_kib * 1024
 
 
+def test_recurrent_states_leave_room_for_a_context_that_is_asked_for():
+    def plan(**arguments):
+        return plan_report(config_of("qwen3.5-27b", **arguments), "h100-80gb")
+
+    assert plan().max_model_len < 200_000 == plan(max_model_len=200_000).max_model_len
+    assert plan(language_model_only=True).weight_bytes < plan().weight_bytes - GIB / 2
+
+
 def test_the_plan_gives_recurrent_states_half_the_cache_and_fits_the_batch_to_them():
     plan = plan_report(config_of("qwen3.5-27b"), "h100-80gb")
     states, rest = divmod(plan.recurrent_state_bytes, 48 * (48 * 128 * 128 * 4 + 3 * 10240 * 2))
