@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(items):
         fixtures = [definitions[-1] for definitions in item._fixtureinfo.name2fixturedefs.values()]
         # A module's own fixture comes first, since it may be built on `llm`.
         groups = [f"{item.path.stem}.{fixture.argname}" for fixture in fixtures if fixture.scope == "module"]
-        groups += [name for name in ("server", "llm") if name in item.fixturenames]
+        groups += [name for name in ("server", "scripted", "llm") if name in item.fixturenames]
         if groups:
             item.add_marker(pytest.mark.xdist_group(groups[0]))
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from meshserve.model.adapters.adapter import Adapter, LoRAWeights
-from meshserve.model.checkpoints.checkpoint import list_tensors
+from meshserve.model.checkpoints.checkpoint import list_tensors, open_checkpoint
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.readers import Readers
 from meshserve.model.checkpoints.staging import replace_file
@@ -26,6 +26,9 @@ _LORA_TENSOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 _LAYER = re.compile(r"(?:(?:model|language_model|text_model)\.)*(.*)")
 # PEFT saves the frozen tables beside an adapted head.
 _FROZEN = re.compile(r".*\blm_head\.base_layer\.weight")
+# And beside any adapter, if it is asked to or cannot find the base to compare the vocabularies' sizes.
+_TABLES = "embed_tokens", "lm_head"
+_TABLE = re.compile(rf".*\b({'|'.join(_TABLES)})\.(?:base_layer\.)?weight")
 # Settings that make it something else than plain LoRA. Every variant's is named in one of the last two ways.
 _VARIANTS = re.compile(
     "modules_to_save|trainable_token_indices|layer_replication|target_parameters|alora_invocation_tokens|lora_bias|"
@@ -41,13 +44,16 @@ _PLAIN = {
 }
 
 
-def read_peft(folder: ModelFolder, readers: Readers) -> Adapter:
+def read_peft(folder: ModelFolder, readers: Readers, open_base: Callable[[], ModelFolder]) -> Adapter:
     """Reads a plain LoRA adapter, folding its scale into `lora_b`. Any other kind raises ValueError."""
     # What is here comes first, so that an adapter in the hub's cache loads offline.
     formats = sorted(FILES[1:], key=lambda name: not folder.has(name))
     weights = next((name for name in formats if not folder.missing_files([name], readers)), WEIGHTS)
     folder.fetch([CONFIG, weights], readers)
     config = folder.read_json(CONFIG)
+    if isinstance(saved := config.get("modules_to_save"), list) and all(name in _TABLES for name in saved):
+        # They are compared with the base's below.
+        del config["modules_to_save"]
     for key in [*_PLAIN, *config]:
         if config.get(key) not in _PLAIN[key] if key in _PLAIN else config[key] and _VARIANTS.fullmatch(key):
             raise ValueError(f"{folder.path / CONFIG} sets {key} to {config.get(key)!r}, which is not supported")
@@ -58,6 +64,11 @@ def read_peft(folder: ModelFolder, readers: Readers) -> Adapter:
     for name, array in stored.items():
         if (match := _LORA_TENSOR.fullmatch(name.removeprefix(_PREFIX))) and array.ndim == 2 and array.size:
             pairs.setdefault(match[1], {})[match[2]] = array.astype(np.float32)
+        elif (table := _TABLE.fullmatch(name)) and not _FROZEN.fullmatch(name):
+            if not _is_the_bases(table[1], array, open_base(), readers):
+                raise ValueError(
+                    f"{file} has a copy of {table[1]} that is not the base model's; merge the adapter into it"
+                )
         elif not _FROZEN.fullmatch(name):
             raise ValueError(f"{file} has {name!r}, and only the lora_A and lora_B of linear layers are supported")
     if not pairs:
@@ -68,6 +79,17 @@ def read_peft(folder: ModelFolder, readers: Readers) -> Adapter:
             raise ValueError(f"{file} lacks a lora_A and a lora_B of one rank for {module!r}")
         layers[_LAYER.sub(r"\1", module)] = LoRAWeights(pair["A"], pair["B"] * _scale(config, module, len(pair["A"])))
     return Adapter.of(layers)
+
+
+def _is_the_bases(table: str, copy: np.ndarray, base: ModelFolder, readers: Readers) -> bool:
+    """Whether a table is the base model's, but for the type that it was saved in."""
+    tensors = open_checkpoint(base, "auto", readers).tensors
+    # Of two tied tables, either may be the one that was saved.
+    named = (name for each in (table, *_TABLES) for name in tensors if re.search(rf"\b{each}\.weight$", name))
+    if not (name := next(named, None)) or tuple(tensors[name].shape) != copy.shape:
+        return False
+    original = read_whole(tensors[name], readers)
+    return np.array_equal(original.astype(copy.dtype), copy)
 
 
 def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:

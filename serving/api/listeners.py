@@ -39,6 +39,7 @@ class HttpListener(uvicorn.Server):
             make_app(service),
             http="h11",
             ws="none",
+            h11_max_incomplete_event_size=config.h11_max_incomplete_event_size,
             lifespan="off",
             log_config=None,
             access_log=False,

@@ -14,7 +14,7 @@ from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.config.server import ServerConfig
 from meshserve.serving.frontend.engine_client import EngineClient
 from meshserve.serving.frontend.inputs.adapters import read_adapter, require_fit
-from meshserve.serving.protocol.engine_messages import EngineError, EngineInfo, RequestsLost, StepReport
+from meshserve.serving.protocol.engine_messages import EngineError, EngineInfo, RequestsLost
 from meshserve.serving.util.progress import COMPILING, LOADING, Status
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,9 @@ class _Server:
         loop = asyncio.get_running_loop()
         for stop_signal in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(stop_signal, self._stops.put_nowait, stop_signal)
-        client = EngineClient(self._config, self._folder, warm=True, loop=loop, on_message=self._on_message)
+        client = EngineClient(
+            self._config, self._folder, warm=True, loop=loop, on_message=self._on_message, metrics=self._service.metrics
+        )
         loop.add_signal_handler(signal.SIGUSR1, client.dump_stacks)
         with contextlib.closing(client):
             await self._grpc.set_health(serving=False)
@@ -91,21 +93,20 @@ class _Server:
         """Keeps the metrics and the health check's phase up to date."""
         service = self._service
         match message:
-            case StepReport():
-                service.metrics.step(message)
             case RankMessage(0, _, Status(phase)) if phase in _LOAD_PHASES and service.phase in _LOAD_PHASES:
                 service.phase = phase
             case EngineInfo():
-                service.metrics.num_pages = message.num_pages
-                service.metrics.replicas.set(self._config.data_parallel_size)
+                service.exporter.replicas.set(self._config.data_parallel_size)
             case RequestsLost():
-                service.metrics.replicas.dec()
+                service.exporter.replicas.dec()
             case EngineError():
                 self._engine_errors.put_nowait(message)
 
     async def _open(self, client: EngineClient) -> None:
         for name, adapter in self._service.adapters.items():
             require_fit(name, adapter, client.builder.info)
+        if client.builder.tokenizer and not client.builder.pooling:
+            client.builder.chats.warn_of_unknown_tool_format()
         # Reading the vocabulary holds the GIL, so it is done before there is anyone to hold up. If it fails, the
         # requests that need it will say why.
         with contextlib.suppress(ValueError):

@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 
 from meshserve.model.adapters.adapter import Adapter
 from meshserve.serving.api.keys import ApiKeys
-from meshserve.serving.api.metrics import Metrics
+from meshserve.serving.api.prometheus import Exporter
+from meshserve.serving.api.request_log import RequestLog
 from meshserve.serving.config.server import ServerConfig
 from meshserve.serving.frontend.engine_client import EngineClient
 from meshserve.serving.frontend.inputs.conversation import ImageUrl, images_in, read_conversation
 from meshserve.serving.frontend.inputs.image_urls import is_inline
 from meshserve.serving.frontend.inputs.requests import RequestBuilder
+from meshserve.serving.frontend.metrics import Metrics
 from meshserve.serving.frontend.outputs.generation import Generation
 from meshserve.serving.frontend.pooling import PoolingCall
 from meshserve.serving.protocol.engine_messages import EngineError
-from meshserve.serving.protocol.errors import RequestError
+from meshserve.serving.protocol.errors import NotFound, RequestError
 from meshserve.serving.protocol.outputs import RequestOutput
 from meshserve.serving.protocol.pooling import Output, PoolingRequestOutput
 
@@ -52,10 +54,6 @@ def pool_for_messages(messages: list[Any]) -> str | None:
 
 class QueueFull(Exception):
     """There is no room in the queue. The request is valid, and may be sent again later."""
-
-
-class UnknownModel(RequestError):
-    """A request names a model or adapter that this server does not have."""
 
 
 class QueueUsage(NamedTuple):
@@ -129,6 +127,8 @@ class Service:
         self.model_names = config.served_model_name or (model,)
         self.keys = ApiKeys(config.api_key)
         self.metrics = Metrics(self.model_names[0])
+        self.exporter = Exporter(self.metrics)
+        self._log = RequestLog(config)
         self.phase = STARTING
         self.client: EngineClient | None = None
         self.streams: set[ResultStream] = set()
@@ -142,10 +142,10 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._pools.get(pool or ""), work, *arguments)
 
     def adapter_for(self, model: str | None) -> Adapter | None:
-        """The adapter that a request's `model` names, or None for the base model. Raises UnknownModel."""
+        """The adapter that a request's `model` names, or None for the base model. Raises NotFound."""
         if model and model not in (names := (*self.model_names, *self.adapters)):
             message = f"model {reprlib.repr(model)} does not exist; this server has {', '.join(names)}"
-            raise UnknownModel(message, "model", "model_not_found")
+            raise NotFound(message, "model", "model_not_found")
         return self.adapters.get(model or "")
 
     def ready(self) -> EngineClient:
@@ -166,27 +166,19 @@ class Service:
         """
         client = self.ready()
         arrived = time.monotonic()
-        stream = ResultStream(self._on_result, self.streams)
+        stream = ResultStream(self._log.output, self.streams)
         self.streams.add(stream)
         try:
             with self._queued(QueueUsage(samples=1)):
                 generations = await self.in_a_thread(pool, prepare, client)
-            requests = [request for generation in generations for request in generation.requests]
             with self._queued(QueueUsage.of(generations)):
                 stream.listen(generations, streaming=streaming)
-                self.metrics.start(requests, arrived)
-                client.submit(generations)
-                for generation in generations if self.config.enable_log_requests else ():
-                    prompt = generation.prompt.text or generation.prompt.token_ids
-                    params = generation.requests[0].params
-                    logger.info("Request %r: %r, with %r", generation.request_id, prompt, params)
+                client.submit(generations, arrived)
+                self._log.requests(generations)
                 yield stream
         finally:
             self.streams.remove(stream)
             client.abort(stream.generations)
-            for generation in stream.generations:
-                for request in generation.requests:
-                    self.metrics.finish(request.id, "abort")
 
     async def pool(
         self, inputs: int, prepare: Callable[[RequestBuilder], PoolingCall[Output]]
@@ -214,6 +206,12 @@ class Service:
         if image_bytes > (most := self.config.max_num_queued_image_bytes):
             raise RequestError(f"the images take {image_bytes:,} bytes as tiles, but the limit is {most:,}")
 
+    def checked_token_count(self, count: int) -> int:
+        """For the routes that only tokenize."""
+        if count > (self.config.max_tokenize_tokens or count):
+            raise RequestError(f"there are {count:,} tokens, but the limit is {self.config.max_tokenize_tokens:,}")
+        return count
+
     def abort(self, request_id: str) -> bool:
         """Ends the requests with this id, which return what they have. Returns whether there were any."""
         named = [each for stream in self.streams for each in stream.generations if each.request_id == request_id]
@@ -238,7 +236,7 @@ class Service:
     def _queued(self, usage: QueueUsage) -> Iterator[None]:
         self.check_size(*usage)
         if any(map(operator.gt, map(operator.add, self._usage, usage), self._limits)):
-            self.metrics.rejections.inc()
+            self.metrics.counts["admission_rejections"] += 1
             samples, prompt_tokens, image_bytes = self._usage
             images = f" ({image_bytes:,} bytes of images)" if image_bytes else ""
             raise QueueFull(
@@ -250,10 +248,3 @@ class Service:
             yield
         finally:
             self._usage = QueueUsage(*map(operator.sub, self._usage, usage))
-
-    def _on_result(self, generation: Generation, result: RequestOutput) -> None:
-        for output in result.outputs:
-            if output.finish_reason:
-                self.metrics.finish(generation.requests[output.index].id, output.finish_reason)
-            if self.config.enable_log_outputs:
-                logger.info("Output %d of request %r: %r", output.index, result.request_id, output.text)

@@ -15,9 +15,9 @@ import yaml
 from yaml.constructor import SafeConstructor
 
 from meshserve.model.checkpoints.text_files import read_text
-from meshserve.serving.cli.flags import count, json_value, limits
+from meshserve.serving.cli.flags import count, json_value, length, limits
 from meshserve.serving.config.options import flag
-from meshserve.serving.config.vllm_arguments import IGNORED_VALUES
+from meshserve.serving.config.vllm_arguments import IGNORED_LISTS, IGNORED_VALUES, UNSUPPORTED
 
 _TAG = "tag:yaml.org,2002:"
 _BOOLEANS = SafeConstructor.bool_values | {"1": True, "0": False}
@@ -77,7 +77,7 @@ def _asks_for_default(node: yaml.Node, setting: str) -> bool:
 def _words(name: str, action: argparse.Action, node: yaml.Node) -> list[str]:
     """The command-line words for one entry of the file."""
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-    takes_json = action.type in (json_value, limits) or action.dest in IGNORED_VALUES
+    takes_json = action.type in (json_value, limits) or action.dest in (*IGNORED_VALUES, *IGNORED_LISTS, *UNSUPPORTED)
     if takes_json and not isinstance(node, yaml.ScalarNode):
         values = [json.dumps(_data(node))]
     elif not items and action.dest in _RESTRICTIONS:
@@ -90,7 +90,7 @@ def _words(name: str, action: argparse.Action, node: yaml.Node) -> list[str]:
         values = [adapter for item in items for adapter in _adapters(name, item)]
     else:
         values = [_text(name, item) for item in items]
-        if action.type in (count, int, float):
+        if action.type in (count, length, int, float):
             values = [str(_data(item)) for item in items]
     return [f"{flag(name)}={value}" for value in values]
 
@@ -98,7 +98,11 @@ def _words(name: str, action: argparse.Action, node: yaml.Node) -> list[str]:
 def _switch(name: str, action: argparse.Action, node: yaml.Node) -> list[str]:
     if (is_on := _BOOLEANS.get(_text(name, node).lower())) is None:
         raise _FileError(node, f"{name} must be true or false")
-    return [flag(name)] if is_on else [opposite for opposite in action.option_strings if opposite != flag(name)]
+    return [flag(name)] if is_on else [_opposite(flag(name))] * (len(action.option_strings) > 1)
+
+
+def _opposite(spelt: str) -> str:
+    return "--" + spelt.removeprefix("--no-") if spelt.startswith("--no-") else "--no-" + spelt.removeprefix("--")
 
 
 def _adapters(name: str, node: yaml.Node) -> list[str]:

@@ -5,35 +5,55 @@ import contextlib
 import dataclasses
 import json
 import logging
-import os
 import re
 import typing
 from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
-from meshserve.serving.config.engine import EngineConfig
+from meshserve.serving.config import environment
+from meshserve.serving.config.engine import SHORTHANDS, EngineConfig, apply_shorthands
 from meshserve.serving.config.options import flag
-from meshserve.serving.config.vllm_arguments import IGNORED, IGNORED_SWITCHES, IGNORED_VALUES, UNSUPPORTED
+from meshserve.serving.config.vllm_arguments import (
+    IGNORED,
+    IGNORED_LISTS,
+    IGNORED_SWITCHES,
+    IGNORED_VALUES,
+    UNSUPPORTED,
+    refused,
+)
+from meshserve.serving.util import checks
 
 logger = logging.getLogger(__name__)
 
 MODEL_HELP = "a hub name, or a folder with config.json and weights"
-_SHORT_FLAGS = {
+_OTHER_SPELLINGS = {
     "tensor_parallel_size": "-tp",
     "quantization": "-q",
     "pipeline_parallel_size": "-pp",
     "data_parallel_size": "-dp",
+    "enable_expert_parallel": "-ep",
     "nnodes": "-n",
     "node_rank": "-r",
+    "speculative_config": "-sc",
+    "gpu_memory_utilization": "--device-memory-utilization",
+    # vLLM's alone.
+    "api_server_count": "-asc",
+    "attention_config": "-ac",
     "compilation_config": "-cc",
+    "data_parallel_address": "-dpa",
+    "data_parallel_backend": "-dpb",
+    "data_parallel_external_lb": "-dpe",
+    "data_parallel_hybrid_lb": "-dph",
+    "data_parallel_multi_port_external_lb": "-dpm",
+    "data_parallel_rank": "-dpn",
+    "data_parallel_rpc_port": "-dpp",
+    "data_parallel_size_local": "-dpl",
+    "data_parallel_start_rank": "-dpr",
+    "decode_context_parallel_size": "-dcp",
+    "diffusion_config": "-dc",
     "optimization_level": "-O",
-}
-# vLLM's values that come to the same as leaving the flag out.
-_MEANING_THE_DEFAULT = {
-    "attention_backend": ("flash_attn", "flashinfer", "flex_attention", "triton_attn", "xformers"),
-    "load_format": ("hf", "fastsafetensors", "runai_streamer"),
-    "max_model_len": ("auto", "-1"),
+    "prefill_context_parallel_size": "-pcp",
 }
 
 
@@ -62,37 +82,52 @@ def add_options(group: Any, settings: type, only: Container[str] | None = None) 
             details["type"] = _host
         elif option.name == "limit_mm_per_prompt":
             details["type"] = limits
-        elif option.name in _MEANING_THE_DEFAULT:
-            details["type"] = _or_default(details["type"], _MEANING_THE_DEFAULT[option.name])
+        elif option.name == "max_model_len":
+            details["type"] = length
         group.add_argument(*_spellings(option.name), default=argparse.SUPPRESS, help=description, **details)
 
 
 def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
     """Adds, hidden from --help, the vLLM flags that have no setting here."""
-    hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-    for name in IGNORED_SWITCHES:
-        parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, **hidden)
-    for name in (*IGNORED_VALUES, *UNSUPPORTED, "hf_token"):
-        several = name in ("cudagraph_capture_sizes", "ignore_patterns")
-        parser.add_argument(*_spellings(name), nargs="+" if several else None, **hidden)
+    takes = dict.fromkeys(IGNORED_SWITCHES, "switch") | dict.fromkeys(IGNORED_LISTS, "list")
+    takes |= dict.fromkeys((*IGNORED_VALUES, *SHORTHANDS), "value") | {
+        name: it.takes for name, it in UNSUPPORTED.items()
+    }
+    details: dict[str, Any] = {
+        "switch": {"action": argparse.BooleanOptionalAction},
+        "list": {"nargs": "+"},
+        "value": {},
+    }
+    for name, kind in takes.items():
+        own = details[kind] | ({"type": count} if name == "spec_tokens" else {})
+        parser.add_argument(*_spellings(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **own)
 
 
 def apply_vllm_flags(arguments: argparse.Namespace) -> None:
-    """Refuses the unsupported vLLM flags, warns of the ignored ones, and exports --hf-token."""
+    """Warns of the ignored vLLM flags, applies its shorthands, and refuses all the unsupported ones at once."""
     given = vars(arguments)
-    for name in UNSUPPORTED.keys() & given.keys():
-        if str(given[name]) not in map(str, UNSUPPORTED[name]):
-            raise ValueError(f"{flag(name)} {given[name]!r} is not supported")
     if ignored := [flag(name) for name in given if name in IGNORED]:
         logger.warning("Ignoring vLLM flags that have no effect in meshserve: %s", ", ".join(ignored))
-    if "hf_token" in given:
-        os.environ["HF_TOKEN"] = given["hf_token"]
+    problems = checks.Problems(
+        f"{flag(name)}{'' if given[name] is True else f' {given[name]!r}'} is not supported; {advice}"
+        for name, advice in refused(given).items()
+    )
+    with problems.noting():
+        given.update(apply_shorthands(given))
+    with problems.noting():
+        environment.check()
+    problems.raise_any()
 
 
-def normalized(words: list[str], read_config: Callable[[Path, Container[str]], list[str]]) -> list[str]:
-    """Rewrites vLLM's spellings for argparse: underscores for dashes, dotted flags, and --config files."""
+def normalized(
+    words: list[str], read_config: Callable[[Path, Container[str]], list[str]], keep: Container[str] = ()
+) -> list[str]:
+    """Rewrites vLLM's spellings for argparse: underscores for dashes, dotted flags, and --config files.
+
+    The words in `keep` are flags that really have an underscore.
+    """
     end = words.index("--") if "--" in words else len(words)
-    flags = [re.sub(r"^--\w[\w-]*(?==|$)", lambda name: name[0].replace("_", "-"), word) for word in words[:end]]
+    flags = [word if word in keep else _with_dashes(word) for word in words[:end]]
     flags = _undotted(flags)
     flags = [part for word in flags for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
     if flags.count("--config") > 1:
@@ -113,17 +148,21 @@ def fields_of(settings: type, arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def _with_dashes(word: str) -> str:
+    return re.sub(r"^--\w[\w-]*(?==|$)", lambda name: name[0].replace("_", "-"), word)
+
+
 def _undotted(words: list[str]) -> list[str]:
     """Gathers vLLM's `--flag.field VALUE` into one `--flag=JSON` for each flag."""
     plain: list[str] = []
     objects: dict[str, dict[str, Any]] = {}
     remaining = iter(words)
     for word in remaining:
-        if not (dotted := re.fullmatch(r"--([\w-]+)\.([\w.-]+)(?:=(.*))?", word, re.DOTALL)):
+        if not (dotted := re.fullmatch(r"(-[-a-z][\w-]*)\.([\w.+-]+)(?:=(.*))?", word, re.DOTALL)):
             plain.append(word)
             continue
         *parents, key = dotted[2].split(".")
-        fields = objects.setdefault(flag(dotted[1]), {})
+        fields = objects.setdefault(dotted[1].replace("_", "-"), {})
         value = next(remaining, "") if dotted[3] is None else dotted[3]
         for parent in parents:
             fields = fields.setdefault(parent, {})
@@ -133,21 +172,19 @@ def _undotted(words: list[str]) -> list[str]:
     return plain + [f"{name}={json.dumps(fields)}" for name, fields in objects.items()]
 
 
-def _or_default(read: Callable[[str], Any], synonyms: Container[str]) -> Callable[[str], Any]:
-    def value(text: str) -> Any:
-        return None if text.lower() in synonyms else read(text)
-
-    return value
-
-
 def _spellings(name: str) -> list[str]:
-    return [flag(name), *filter(None, [_SHORT_FLAGS.get(name)])]
+    return [flag(name), *filter(None, [_OTHER_SPELLINGS.get(name)])]
 
 
 def count(text: str) -> int:
     """Reads an integer, or vLLM's 32k for 32,000 and 32K for 32,768."""
     units = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
     return int(float(text[:-1]) * units[text[-1]]) if re.fullmatch(r"[\d.]+[kmgKMG]", text) else int(text)
+
+
+def length(text: str) -> int | None:
+    """Reads --max-model-len, where vLLM's `auto` is the default."""
+    return None if text.lower() == "auto" else count(text)
 
 
 def _host(text: str) -> str:

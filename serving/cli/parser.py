@@ -11,6 +11,7 @@ from meshserve.serving.cli.config_file import flags_from_file
 from meshserve.serving.cli.exit import exit_now
 from meshserve.serving.cli.flags import normalized
 from meshserve.serving.protocol.engine_messages import EngineError
+from meshserve.serving.util import checks
 from meshserve.serving.util.console import show_logs
 
 _COMMANDS = {
@@ -49,7 +50,11 @@ def parse(words: list[str]) -> argparse.Namespace:
     if unknown:
         # The value of a misspelt flag could be an API key.
         named = [word.partition("=")[0] for word in unknown if word.startswith("-")]
-        arguments.command.error(f"unrecognized arguments: {' '.join(named or unknown)}")
+        problems = checks.Problems([f"unrecognized arguments: {' '.join(named or unknown)}"])
+        if "check" in arguments and (arguments.model or arguments.model_flag):
+            with problems.noting():
+                arguments.check(arguments)
+        arguments.command.error(str(problems))
     return arguments
 
 

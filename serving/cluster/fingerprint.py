@@ -15,6 +15,7 @@ _OWN_SETTINGS = {
     *("node_rank", "master_addr", "master_port", "startup_timeout", "step_timeout", "distributed_executor_backend"),
     *("tokenizer", "tokenizer_revision", "chat_template", "skip_tokenizer_init", "generation_config"),
     *("override_generation_config", "limit_mm_per_prompt", "allowed_media_domains"),
+    *("reasoning_parser", "tool_call_parser", "structured_outputs_config"),
 }
 # Raised when hosts of one release number could no longer read each other's messages.
 _PROTOCOL = "2"
@@ -31,6 +32,7 @@ def fingerprint_of(config: EngineConfig, folder: ModelFolder | None) -> dict[str
             json.dumps(folder.read_json(name), sort_keys=True).encode()
         )
     settings = dataclasses.asdict(config) | {"load_format is dummy": config.load_format == "dummy"}
+    settings["language_model_only"] = not config.max_images
     if speculation := config.speculation:
         settings["speculative_config"] = dataclasses.asdict(speculation) | {"model": bool(speculation.model)}
     return fingerprint | {

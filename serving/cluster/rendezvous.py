@@ -110,4 +110,4 @@ def _bound_address(address: str) -> str:
     """The address to listen on. On its own host a name often resolves to loopback, so a name means every address."""
     with contextlib.suppress(ValueError):
         return str(ipaddress.ip_address(address))
-    return "127.0.0.1" if address == "localhost" else "0.0.0.0"
+    return "127.0.0.1" if address == "localhost" else os.environ.get("VLLM_HOST_IP") or "0.0.0.0"

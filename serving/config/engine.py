@@ -3,17 +3,23 @@
 import difflib
 import logging
 import math
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from meshserve.helpers import cdiv
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.readers import DEFAULT_TIMEOUT
+from meshserve.serving.config import environment
 from meshserve.serving.config.options import check_options, option
+from meshserve.serving.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from meshserve.serving.config.pooling import TASKS, pooling_choices
 from meshserve.serving.config.speculation import SpeculativeConfig
-from meshserve.serving.config.vllm_arguments import IGNORED, UNSUPPORTED
+from meshserve.serving.config.vllm_arguments import IGNORED, SERVER_ONLY, UNSUPPORTED, refused
 from meshserve.serving.util import checks
+from meshserve.serving.util.console import set_log_level
 from meshserve.sharding.layout import Layout
 
 logger = logging.getLogger(__name__)
@@ -24,6 +30,11 @@ _IMAGE_SETTINGS = (
     *("min_pixels", "max_pixels", "max_soft_tokens"),
     *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
 )
+_OTHER_LOADERS = "hf", "fastsafetensors", "instanttensor", "mistral", "npcache", "runai_streamer"
+_OTHER_BLOCK_SIZES = 1, 8, 128, 256, 512, 1024
+_SPECULATION_KEYS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+# Arguments that are no fields of the config.
+SHORTHANDS = "hf_token", "log_level", *_SPECULATION_KEYS
 _ROPE_KEYS = "rope_scaling", "rope_parameters", "rope_theta", "max_position_embeddings"
 _DTYPES = {name: name for name in ("auto", "float32", "bfloat16", "float16")} | {"float": "float32", "half": "float16"}
 
@@ -119,14 +130,22 @@ class EngineConfig:
         (), "the only hosts that images are fetched from, private ones included; * is any public host (default: *)"
     )
     max_logprobs: int = option(20, "most logprobs that a request may ask for at each position", least=0)
-    generation_config: str = option(
-        "auto", "vllm ignores the sampling defaults in generation_config.json", choices=("auto", "vllm")
-    )
+    generation_config: str = option("auto", "vllm ignores the defaults in generation_config.json; a folder has another")
     override_generation_config: dict | None = option(None, "sampling defaults, as a JSON object")
+    reasoning_parser: str | None = option(
+        None, "how the model writes its reasoning (default: by its chat template)", choices=REASONING_PARSERS
+    )
+    tool_call_parser: str = option(
+        "auto", "how the model writes tool calls; auto goes by its chat template", choices=("auto", *TOOL_CALL_PARSERS)
+    )
+    structured_outputs_config: dict | None = option(
+        None, "reasoning_parser and disable_any_whitespace, as a JSON object"
+    )
     seed: int | None = option(0, "seeds the requests that bring no seed of their own", least=0)
 
     def __post_init__(self) -> None:
         self.dtype = _dtype_name(self.dtype)
+        self._read_vllm_values()
         check_options(self)
         if not isinstance(self.model, str) or not self.model:
             raise ValueError("model must be a hub name or the path of a folder")
@@ -145,9 +164,48 @@ class EngineConfig:
         self.allowed_media_domains = tuple(checks.items("allowed_media_domains", self.allowed_media_domains))
         if not all(isinstance(host, str) for host in self.allowed_media_domains):
             raise ValueError("allowed_media_domains must be a list of host names")
-        _ = self.pooling_choices
+        _ = self.pooling_choices, self.max_new_tokens
+        if self.generation_config not in ("auto", "vllm") and not os.path.isdir(
+            os.path.expanduser(self.generation_config)
+        ):
+            raise ValueError(
+                f"generation_config must be one of auto, vllm and a folder, not {self.generation_config!r}"
+            )
         if self.speculation and self.pipeline_parallel_size > 1:
             raise ValueError("speculative_config does not work with pipeline_parallel_size above 1")
+
+    def _read_vllm_values(self) -> None:
+        """Replaces the values that only vLLM has with those that give the same answers here."""
+        if isinstance(self.structured_outputs_config, dict):
+            self.reasoning_parser = self.reasoning_parser or self.structured_outputs_config.get("reasoning_parser")
+        self.reasoning_parser = self.reasoning_parser or None
+        if re.search("flash|attn|attention|mla|xformers|triton|sdpa", str(self.attention_backend).lower()):
+            self.attention_backend = "auto"
+        if str(self.load_format).lower() in _OTHER_LOADERS:
+            self.load_format = "auto"
+        if self.max_model_len in (-1, "auto"):
+            self.max_model_len = None
+        if self.kv_cache_dtype in ("bfloat16", "float16"):
+            logger.warning("The KV cache is kept in the model's dtype, whether or not that is %s.", self.kv_cache_dtype)
+            self.kv_cache_dtype = "auto"
+        if self.block_size in _OTHER_BLOCK_SIZES:
+            nearest = min(max(self.block_size, 16), 64)
+            logger.warning(
+                "Using pages of %d tokens, the nearest size to a block_size of %d.", nearest, self.block_size
+            )
+            if isinstance(self.num_gpu_blocks_override, int):
+                self.num_gpu_blocks_override = cdiv(self.num_gpu_blocks_override * self.block_size, nearest)
+            self.block_size = nearest
+
+    @property
+    def max_new_tokens(self) -> int | None:
+        """As in vLLM, the user's own is a limit on every request, where the model's is only a default."""
+        limit = (self.override_generation_config or {}).get("max_new_tokens")
+        return None if limit is None else checks.integer("max_new_tokens in override_generation_config", limit, 1)
+
+    @property
+    def disable_any_whitespace(self) -> bool:
+        return bool((self.structured_outputs_config or {}).get("disable_any_whitespace"))
 
     @property
     def speculation(self) -> SpeculativeConfig | None:
@@ -214,16 +272,36 @@ class EngineConfig:
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":
         """Makes a config from `LLM`'s keyword arguments, which may include vLLM's ignored and unsupported ones."""
         known = [declared.name for declared in fields(cls)]
-        for name, value in arguments.items():
-            if name in UNSUPPORTED:
-                if value not in (None, *UNSUPPORTED[name]):
-                    raise ValueError(f"{name}={value!r} is not supported")
-            elif name not in known and name not in IGNORED:
-                close = difflib.get_close_matches(name, [*known, *IGNORED], n=1)
-                raise TypeError(f"unknown argument {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
-        if ignored := [name for name in arguments if name in IGNORED]:
+        arguments = apply_shorthands(arguments)
+        for name in arguments.keys() - {*known, *IGNORED, *SERVER_ONLY, *UNSUPPORTED}:
+            close = difflib.get_close_matches(name, [*known, *IGNORED], n=1)
+            raise TypeError(f"unknown argument {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        if ignored := [
+            name for name, value in arguments.items() if name in (*IGNORED, *SERVER_ONLY) and value is not None
+        ]:
             logger.warning("Ignoring vLLM arguments that have no effect in meshserve: %s", ", ".join(ignored))
-        return cls(**{name: value for name, value in arguments.items() if name in known})
+        problems = checks.Problems(
+            f"{name}={arguments[name]!r} is not supported; {advice}" for name, advice in refused(arguments).items()
+        )
+        with problems.noting():
+            environment.check()
+        with problems.noting():
+            config = cls(**{name: value for name, value in arguments.items() if name in known})
+        problems.raise_any()
+        return config
+
+
+def apply_shorthands(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the arguments without those of `SHORTHANDS`, which it moves to where they belong."""
+    rest = {name: value for name, value in arguments.items() if name not in SHORTHANDS}
+    if isinstance(token := arguments.get("hf_token"), str):
+        # Kept out of the config, which is logged and is compared between hosts.
+        os.environ["HF_TOKEN"] = token
+    if level := arguments.get("log_level"):
+        set_log_level(level)
+    if given := {key: arguments[name] for name, key in _SPECULATION_KEYS.items() if arguments.get(name) is not None}:
+        rest["speculative_config"] = {**(arguments.get("speculative_config") or {}), **given}
+    return rest
 
 
 def _dtype_name(dtype: Any) -> str:

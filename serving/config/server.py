@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from meshserve.serving.config import environment
 from meshserve.serving.config.options import check_options, flag, option
 from meshserve.serving.util import checks
 
@@ -37,9 +38,6 @@ class ServerConfig:
     allowed_methods: list | None = option(None, "methods that they may use (default: all)")
     allowed_headers: list | None = option(None, "headers that they may send (default: all)")
     allow_credentials: bool = option(False, "lets them send cookies")
-    tool_call_parser: str = option(
-        "auto", "how the model writes tool calls; auto goes by its template", choices=("auto", "hermes", "llama3_json")
-    )
     trust_request_chat_template: bool = option(False, "lets a request bring its own chat template")
     default_chat_template_kwargs: dict | None = option(None, "variables for the chat template, as a JSON object")
     response_role: str = option("assistant", "the role of a chat's replies")
@@ -50,7 +48,22 @@ class ServerConfig:
     stream_timeout: float = option(60.0, "seconds that a client may keep its request or its reply waiting")
     shutdown_timeout: float = option(30.0, "seconds that open requests have to finish after SIGTERM")
     enable_log_requests: bool = option(False, "logs each request, with its prompt")
+    disable_log_requests: bool = option(False, "the older opposite of the last, which it overrules")
     enable_log_outputs: bool = option(False, "logs generated text")
+    enable_log_deltas: bool = option(True, "logs it as it is sent, and not only at its end")
+    max_log_len: int | None = option(None, "most characters or token ids to log of a prompt or an output", least=0)
+    disable_fastapi_docs: bool = option(False, "leaves out /docs and /openapi.json")
+    enable_offline_docs: bool = option(False, "leaves out /docs, whose scripts come from another site")
+    headless: bool = option(False, "opens no port for requests, as on every host but the first")
+    enable_prompt_tokens_details: bool = option(True, "says in a usage how much came from the prefix cache")
+    enable_force_include_usage: bool = option(False, "puts the usage in every chunk of every stream")
+    exclude_tools_when_tool_choice_none: bool = option(False, "keeps tools that may not be called out of the prompt")
+    max_stored_response_bytes: int = option(
+        256 << 20, "memory for /v1/responses to keep replies in; 0 keeps none", least=0
+    )
+    max_tokenize_tokens: int | None = option(None, "most tokens for the routes that only tokenize", least=1)
+    h11_max_header_count: int = option(256, "most headers in a request", least=1)
+    h11_max_incomplete_event_size: int | None = option(None, "most bytes of them (default: 16 KiB)", least=1)
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -69,6 +82,10 @@ class ServerConfig:
             raise ValueError("TLS needs --ssl-certfile")
         if self.ssl_cert_reqs and not self.ssl_ca_certs:
             raise ValueError("--ssl-cert-reqs 2 needs --ssl-ca-certs")
+        self.enable_log_requests &= not self.disable_log_requests
+        self.max_tokenize_tokens = self.max_tokenize_tokens or environment.limit("VLLM_MAX_TOKENIZE_TOKENS")
+        if environment.is_off("VLLM_ENABLE_RESPONSES_API_STORE"):
+            self.max_stored_response_bytes = 0
         self.api_key = _keys_in_environment() if self.api_key == () else _checked_keys("--api-key", self.api_key)
 
     def adapter_paths(self, model: str) -> dict[str, str]:

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from meshserve.helpers import one_line
+from meshserve.serving.constraints.schemas import with_json_options
 from meshserve.serving.protocol.engine_messages import Vocabulary
 from meshserve.serving.protocol.structured_outputs import StructuredOutputsParams
 
@@ -21,32 +22,8 @@ Result = TypeVar("Result")
 _STACK_BYTES = 1 << 30
 _STACK_SIZE_LOCK = threading.Lock()
 _CACHED_GRAMMARS = 64
-_BOUNDS = ("exclusiveMinimum", "minimum", max, 1e-9), ("exclusiveMaximum", "maximum", min, -1e-9)
-
-
-def with_json_options(schema: dict[str, Any], *, one_line: bool = False) -> dict[str, Any]:
-    """The schema with our options for llguidance. They replace its own, which could turn validation off."""
-    schema = _with_closed_bounds(schema)
-    if one_line:
-        return schema | {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
-    # Bounded, or a model could fill its whole output with it.
-    return schema | {"x-guidance": {"whitespace_pattern": r"[ \t\n]{1,24}"}}
-
-
-def _with_closed_bounds(node: Any) -> Any:
-    """Moves exclusive bounds inwards, since llguidance can let a number equal one, as with (0, 0.5]."""
-    if isinstance(node, list):
-        return list(map(_with_closed_bounds, node))
-    if not isinstance(node, dict):
-        return node
-    node = {key: value if key in ("const", "enum") else _with_closed_bounds(value) for key, value in node.items()}
-    if node.get("type") == "number" or (isinstance(node.get("type"), list) and "number" in node["type"]):
-        for name, closed, inner, step in _BOUNDS:
-            if type(bound := node.get(name)) in (int, float) and abs(bound) < 1e6:
-                moved = round(bound + step, 9)
-                node[closed] = inner(moved, node[closed]) if type(node.get(closed)) in (int, float) else moved
-                del node[name]
-    return node
+# llguidance's own limits are met by an object of 500 optional properties. `TokenMask` bounds the time instead.
+_LIMITS: dict[str, Any] = {"max_items_in_row": 50_000, "step_max_items": 2_000_000}
 
 
 def grammar_text(params: StructuredOutputsParams) -> str:
@@ -89,7 +66,8 @@ class Grammars:
     def _compile(self, text: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        matcher = LLMatcher(self.tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(verbose_errors=False, **_LIMITS)
+        matcher = LLMatcher(self.tokenizer, text, log_level=0, limits=limits)
         # Some faults show only now, and the first mask is the slowest.
         matcher.compute_bitmask()
         if matcher.is_error():

@@ -20,6 +20,7 @@ from meshserve.serving.protocol.engine_messages import (
     Abort,
     Command,
     ForgetAdapter,
+    ResetPrefixCache,
     StepReport,
     Submit,
     TokenRequest,
@@ -98,7 +99,7 @@ class Engine:
                     self._scheduler.remove(chunk.sequence.request.id)
         if len(self._in_flight) >= (max(stages, 2) if batch.tokens else 1):
             updates += self._update()
-        return self._report(updates)
+        return self._report(updates)._replace(admitted=tuple(chunk.sequence.request.id for chunk in batch.admitted))
 
     def take_commands(self, progress: Progress) -> bool:
         """Applies those that have arrived, waiting for one if there is nothing else to do. False means shut down."""
@@ -176,7 +177,7 @@ class Engine:
         return reason
 
     def _run_utility_call(self, call: UtilityCall) -> UtilityResult:
-        error = self._runner.run_task(call.task)
+        error = None if isinstance(call.task, ResetPrefixCache) else self._runner.run_task(call.task)
         if not (error or isinstance(call.task, Trace)):
             self._scheduler.reset_caches()
         return UtilityResult(call.number, error)

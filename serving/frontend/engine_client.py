@@ -17,6 +17,7 @@ from meshserve.serving.cluster.engine_thread import EngineThread
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.frontend.inputs.requests import Prompt, RequestBuilder, Settings
 from meshserve.serving.frontend.inputs.tokenizer import Tokenizer
+from meshserve.serving.frontend.metrics import Metrics
 from meshserve.serving.frontend.outputs.generation import Generation
 from meshserve.serving.protocol.cluster_messages import SERVE, SERVE_WARM
 from meshserve.serving.protocol.engine_messages import (
@@ -58,6 +59,7 @@ class EngineClient:
         warm: bool = False,
         loop: asyncio.AbstractEventLoop | None = None,
         on_message: Callable[[Message | Exception], object] = lambda _: None,
+        metrics: Metrics | None = None,
     ) -> None:
         """A `warm` engine compiles every program before it is ready, and never runs in this process.
 
@@ -67,7 +69,7 @@ class EngineClient:
         self._config = config
         self._folder = folder
         self._on_message = on_message
-        self.load = EngineLoad()
+        self.metrics = metrics or Metrics(config.model)
         self._startup: SimpleQueue[EngineInfo | Exception] = SimpleQueue()
         self._error: EngineError | None = None
         # By the ids of their unfinished samples.
@@ -94,6 +96,10 @@ class EngineClient:
             _ = self._tokenizer
             self.engine = EngineThread(config, folder, receive)
 
+    @property
+    def load(self) -> EngineLoad:
+        return self.metrics.load
+
     def wait_until_ready(self) -> None:
         """Reads the tokenizer and waits for the model to load. If either fails, it stops the engine and raises."""
         try:
@@ -101,14 +107,16 @@ class EngineClient:
             if isinstance(info := self._startup.get(), Exception):
                 raise info
             self.builder = RequestBuilder(self._config, self._folder, tokenizer, info)
+            self.metrics.num_pages = info.num_pages
         except BaseException:
             self.engine.abandon()
             raise
 
     def prepare(self, request_id: str, prompt: Prompt, params: SamplingParams | Settings) -> Generation:
         """Checks a request, and makes the generation that `submit` or `generate` runs."""
-        settings = params if isinstance(params, Settings) else self.builder.settings(params)
-        return Generation(request_id, prompt, self.builder.requests(prompt, settings), self.builder.tokenizer)
+        settings = params if isinstance(params, Settings) else self.builder.settings(params, prompt.reply)
+        requests = self.builder.requests(prompt, settings)
+        return Generation(request_id, prompt, requests, self.builder.tokenizer, settings.params)
 
     def generate(self, generations: list[Generation], *, streaming: bool) -> Generator[RequestOutput, None, None]:
         """Submits the generations, and blocks for each result in turn. Closing the stream aborts what is left."""
@@ -125,14 +133,15 @@ class EngineClient:
         finally:
             self.abort(generations)
 
-    def submit(self, generations: Iterable[Generation]) -> None:
+    def submit(self, generations: Iterable[Generation], arrived: float | None = None) -> None:
         """Sends the generations to the engine, without waiting. Their listeners are told of their results."""
         requests = []
         for generation in generations:
+            self.metrics.start(generation, arrived)
             self._generations.update({request.id: generation for request in generation.requests})
             requests += generation.requests
         # Checked after they are registered, so that a failure at any moment reaches every generation.
-        self._require_running()
+        self.require_running()
         if any(request.params.structured_outputs for request in requests):
             self.send_vocabulary()
         if any(request.adapter for request in requests):
@@ -145,13 +154,15 @@ class EngineClient:
         ids = (request.id for generation in generations for request in generation.requests)
         if unfinished := [request_id for request_id in ids if self._generations.pop(request_id, None)]:
             self.engine.send(Abort(unfinished))
+        for request_id in unfinished:
+            self.metrics.finish(request_id, "abort")
 
     def call(self, task: Task) -> Future[None]:
         """Has every rank run a task between two steps. The future raises ValueError if the task fails."""
         number = next(self._call_numbers)
         done = Future[None]()
         self._utility_calls[number] = done
-        self._require_running()
+        self.require_running()
         self.engine.send(UtilityCall(number, task))
         return done
 
@@ -189,7 +200,7 @@ class EngineClient:
     def _tokenizer(self) -> Tokenizer | None:
         return Tokenizer.open(self._config, self._folder)
 
-    def _require_running(self) -> None:
+    def require_running(self) -> None:
         if self._error:
             raise EngineError(str(self._error))
 
@@ -219,13 +230,13 @@ class EngineClient:
                 self._startup.put(message)
 
     def _update(self, report: StepReport) -> None:
-        self.load = report.load
+        updates = report.all_updates()
+        self.metrics.step(report, updates)
         stopped_by_text = []
-        for update in report.all_updates():
-            if (generation := self._generations.get(update.request_id)) and self._deliver(generation, update):
-                self._generations.pop(update.request_id, None)
-                if update.finish_reason is None:
-                    stopped_by_text.append(update.request_id)
+        for update in updates:
+            generation = self._generations.get(update.request_id)
+            if generation and self._deliver(generation, update) and update.finish_reason is None:
+                stopped_by_text.append(update.request_id)
         if stopped_by_text:
             self.engine.send(Abort(stopped_by_text))
         for request_id, reason in report.failures.items():
@@ -236,12 +247,16 @@ class EngineClient:
     def _deliver(self, generation: Generation, update: TokenUpdate) -> bool:
         """Returns whether the sample has finished. A fault in making one request's output ends only that request."""
         try:
-            return generation.add(update)
+            return generation.add(update, self._finish_sample)
         except Exception as error:
             logger.exception("Making a request's output failed.")
             self.abort([generation])
             generation.fail(EngineError(f"making this request's output failed: {type(error).__name__}: {error}"))
             return False
+
+    def _finish_sample(self, request_id: int, reason: str) -> None:
+        self._generations.pop(request_id, None)
+        self.metrics.finish(request_id, reason)
 
     def _fail(self, request_id: int, error: Exception) -> None:
         if generation := self._generations.get(request_id):

@@ -139,7 +139,11 @@ class PauseAndRun(NamedTuple):
     function: Callable[[Any], None]
 
 
-Task = Trace | NewWeights | PauseAndRun
+class ResetPrefixCache(NamedTuple):
+    """Forgets every cached page. Running requests are computed again."""
+
+
+Task = Trace | NewWeights | PauseAndRun | ResetPrefixCache
 
 
 class UtilityCall(NamedTuple):
@@ -196,6 +200,8 @@ class StepReport(NamedTuple):
     utility_results: tuple[UtilityResult, ...] = ()
     # By request id, further tokens that are neither first nor last and have no logprobs. That is nearly all of them.
     fast_path_tokens: Mapping[int, int] = {}
+    # The ids of the requests that have joined the batch.
+    admitted: tuple[int, ...] = ()
 
     def all_updates(self) -> list[TokenUpdate]:
         plain = self.fast_path_tokens.items()

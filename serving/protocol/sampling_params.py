@@ -1,10 +1,12 @@
 """A request's sampling settings, and their checks."""
 
+import copy
+import enum
 import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Self
 
 from meshserve.serving.protocol.errors import RequestError, error_param
 from meshserve.serving.protocol.structured_outputs import StructuredOutputsParams
@@ -17,6 +19,14 @@ MAX_STOP_IDS = 65_536
 MAX_ALLOWED_IDS = 1 << 20
 # Keeps every step of sampling within float32.
 _LARGEST_FACTOR = 1_000_000
+
+
+class RequestOutputKind(enum.Enum):
+    """What each of the results of `AsyncLLM` and `LLMEngine` holds: all so far, what is new, or only the end."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 @dataclass(kw_only=True)
@@ -47,6 +57,21 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     # vLLM's older name for the one above, to which its value moves.
     guided_decoding: StructuredOutputsParams | None = None
+    best_of: int | None = None
+    detokenize: bool = True
+    truncate_prompt_tokens: int | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    # These two are kept for vLLM's scripts, and change nothing.
+    spaces_between_special_tokens: bool = True
+    extra_args: dict[str, Any] | None = None
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
+
+    @classmethod
+    def from_optional(cls, **settings: Any) -> Self:
+        """Takes None for the default of any setting but `max_tokens`."""
+        return cls(**{name: value for name, value in settings.items() if value is not None or name == "max_tokens"})
 
     def __post_init__(self) -> None:
         self._check("n", checks.integer, 1, MAX_SAMPLES)
@@ -57,19 +82,26 @@ class SamplingParams:
         self._check("presence_penalty", checks.number, -2, 2)
         self._check("frequency_penalty", checks.number, -2, 2)
         self._check("repetition_penalty", checks.number, 1 / _LARGEST_FACTOR, _LARGEST_FACTOR)
-        for name, low in (("seed", -math.inf), ("max_tokens", 0), ("logprobs", 0), ("prompt_logprobs", 0)):
+        if self.best_of is not None:
+            self._check("best_of", checks.integer, self.n, MAX_SAMPLES)
+        lowest = {"seed": -math.inf, "max_tokens": 0, "logprobs": 0, "prompt_logprobs": 0, "truncate_prompt_tokens": -1}
+        for name, low in lowest.items():
             if getattr(self, name) is not None:
                 self._check(name, checks.integer, low)
         if self.seed == -1:
             # vLLM's other spelling of "no seed".
             self.seed = None
-        for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
+        for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output", "detokenize"):
             self._check(name, checks.boolean)
+        self.spaces_between_special_tokens = bool(self.spaces_between_special_tokens)
+        self._check("output_kind", lambda _, kind: RequestOutputKind(getattr(kind, "value", kind)))
         self._check("min_tokens", checks.integer, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             message = f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})"
             raise RequestError(message, "min_tokens")
         self._check("stop", _strings)
+        if self.stop and not self.detokenize:
+            raise RequestError("stop strings need the text, so detokenize must be True", "stop")
         self._check("stop_token_ids", _token_ids, MAX_STOP_IDS)
         self.logit_bias = None if self.logit_bias is None else _biases(self.logit_bias)
         self._check_constraints()

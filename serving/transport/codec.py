@@ -30,7 +30,14 @@ _MESSAGES: dict[str, Any] = {
         *(cluster.Stacks, cluster.Failure, cluster.Finding, cluster.ConsistencyCheck, cluster.RequestsRejected),
         *(cluster.GroupPort, cluster.GroupJoin, cluster.Gathered, Status),
         *(engine.Submit, engine.Abort, engine.Vocabulary, Adapter, engine.ForgetAdapter, engine.Shutdown),
-        *(engine.UtilityCall, engine.Trace, engine.NewWeights, engine.EngineInfo, engine.StepReport),
+        *(
+            engine.UtilityCall,
+            engine.Trace,
+            engine.NewWeights,
+            engine.ResetPrefixCache,
+            engine.EngineInfo,
+            engine.StepReport,
+        ),
         *(DraftInput, ForwardInput, SampleInput, StepResult),
     )
 }

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshserve.model.checkpoints.text_files import read_text
+from meshserve.serving.frontend.inputs.conversation import UNPARSED, read_conversation
 from meshserve.serving.frontend.inputs.requests import RequestBuilder
 from meshserve.serving.util import checks
 
@@ -132,7 +133,7 @@ def _from_text(text: Any, builder: RequestBuilder) -> TrainingSequence:
 
 def _from_messages(example: Mapping[str, Any], builder: RequestBuilder, weighted: bool) -> list[TrainingSequence]:
     def render(turns: list[Any], *, prompting: bool = False) -> str:
-        raw = builder.render_chat(turns, add_generation_prompt=prompting, tools=example.get("tools"))
+        raw = builder.render_verbatim(turns, add_generation_prompt=prompting, tools=example.get("tools"))
         if raw.images:
             raise ValueError("it has an image, and only text can be tuned on")
         return (builder.require_tokenizer().pretrained.bos_token if raw.lacks_bos else "") + (raw.text or "")
@@ -167,6 +168,9 @@ def _check_message(name: str, message: Mapping[str, Any]) -> None:
     checks.one_of(f"{name}.role", message["role"], _ROLES)
     if message.get("content") is None and not message.get("tool_calls"):
         raise ValueError(f"{name} has no content")
+    calls = read_conversation([message])[0].get("tool_calls", ())
+    if any(UNPARSED in call["function"]["arguments"] for call in calls):
+        raise ValueError(f"{name} has a tool call whose arguments are not JSON")
     if message.get("weight") is not None:
         checks.one_of(f"{name}.weight", message["weight"], (0, 1))
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
+_NEXT_PROBLEM = "\n  and "
+
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
@@ -58,6 +60,24 @@ def error_context(what: str) -> Iterator[None]:
         yield
     except (ValueError, OSError) as error:
         raise ValueError(f"{what} cannot be used: {error}") from None
+
+
+class Problems(list[str]):
+    """Gathers the ValueErrors of several checks, so that one run reports them all."""
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            self.extend(str(error).split(_NEXT_PROBLEM))
+
+    def raise_any(self) -> None:
+        if self:
+            raise ValueError(str(self))
+
+    def __str__(self) -> str:
+        return _NEXT_PROBLEM.join(self)
 
 
 def _require_within(name: str, value: float, low: float, high: float) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+from meshserve.serving.util import checks
+
+LOG_LEVELS = "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"
+_LEVEL_VARIABLE = "MESHSERVE_LOG_LEVEL"
 _SECONDS_A_LINE = 5
 # A transfer gets a warning if it is slower than this, and has more than that long to go.
 SLOW_BYTES_PER_SECOND = 200e6
@@ -19,14 +24,23 @@ _LONG_WAIT_SECONDS = 30
 def show_logs() -> None:
     """Prints meshserve's log, unless the application has set logging up itself."""
     logger = logging.getLogger("meshserve")
-    if logger.hasHandlers():
+    if logger.hasHandlers() or os.environ.get("VLLM_CONFIGURE_LOGGING") == "0":
         return
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s meshserve: %(message)s", "%H:%M:%S"))
     logger.addHandler(handler)
     logger.propagate = False
     if logger.level == logging.NOTSET:
-        logger.setLevel(logging.INFO)
+        names = logging.getLevelNamesMapping()
+        given = (os.environ.get(variable, "").upper() for variable in (_LEVEL_VARIABLE, "VLLM_LOGGING_LEVEL"))
+        logger.setLevel(next((names[name] for name in given if name in names), logging.INFO))
+
+
+def set_log_level(level: str) -> None:
+    """For this process, and for those that it starts."""
+    checks.one_of("log_level", level := str(level).upper(), LOG_LEVELS)
+    os.environ[_LEVEL_VARIABLE] = level
+    logging.getLogger("meshserve").setLevel(level)
 
 
 class _LoggedBar(tqdm):

@@ -122,7 +122,7 @@ def assert_refused(llm, adapter, message):
         {"use_dora": True},
         {"peft_type": "IA3"},
         {"bias": "all"},
-        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["norm"]},
         {"init_lora_weights": "pissa"},
         {"target_parameters": ["mlp.experts.down_proj"]},
     ],
@@ -149,6 +149,25 @@ def test_tensors_that_do_not_fit_are_named(adapted, adapter, shapes, value, mess
     changed = {name: np.full(shape, value, np.float32) for name, shape in shapes.items()}
     save_file(load_file(ADAPTERS / "plain" / WEIGHTS) | changed, adapter / WEIGHTS)
     assert_refused(adapted, adapter, message)
+
+
+def test_saved_copies_of_the_tables_must_be_the_bases(adapted, adapter, tiny_model):
+    base = {
+        name: array for file in tiny_model("llama3").glob("*.safetensors") for name, array in load_file(file).items()
+    }
+    table = base["model.embed_tokens.weight"].astype(np.float32)
+    tensors = load_file(ADAPTERS / "plain" / WEIGHTS)
+
+    def save(copy):
+        copies = {f"base_model.model.{name}.weight": copy for name in ("model.embed_tokens", "lm_head")}
+        save_file(tensors | copies, adapter / WEIGHTS)
+
+    save(table)
+    requests = [LoRARequest("mine", 1, folder) for folder in (adapter, ADAPTERS / "plain")]
+    with_copies, without = adapted.generate(["Hello"] * 2, GREEDY, lora_request=requests)
+    assert (with_copies.outputs, with_copies.lora_request) == (without.outputs, requests[0])
+    save(table + 0.01)
+    assert_refused(adapted, adapter, "that is not the base model's")
 
 
 def test_missing_and_cut_files_are_named(adapted, adapter):

@@ -105,7 +105,8 @@ def metric_facts(url):
 def error_facts(url):
     for name, (path, body) in BAD_REQUESTS.items():
         status, text = fetch(url + path, body)
-        yield f"{name}: {status} {text}"
+        # A message may gain this sentence, which agents look for.
+        yield f"{name}: {status} " + re.sub(r"\. This model's maximum context length is \d+ tokens\.", "", text)
 
 
 LOCAL_FACTS = {"python": python_facts, "flags": flag_facts, "proto": proto_facts}

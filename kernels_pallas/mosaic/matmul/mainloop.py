@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from meshserve.kernels_pallas.mosaic.matmul import tile_scheduler
 from meshserve.kernels_pallas.mosaic.matmul.epilogue import SUMS_LAYOUT, Sums, store_tokens, store_transposed
-from meshserve.kernels_pallas.mosaic.matmul.panels import PANEL_OUTPUTS, TILE_PANELS, Panels
+from meshserve.kernels_pallas.mosaic.matmul.panels import PANEL_OUTPUTS, TILE_PANELS
 from meshserve.kernels_pallas.mosaic.matmul.pipeline import OperandPipeline
 from meshserve.kernels_pallas.mosaic.matmul.plan import BLOCK, STEP_BYTES, Plan
 from meshserve.kernels_pallas.mosaic.matmul.tile_scheduler import Schedule, WorkTile
@@ -28,7 +28,7 @@ from meshserve.kernels_pallas.mosaic.spec import Ref, Scalar, lane_kernel, swizz
 class Operands(NamedTuple):
     """A matmul's inputs: the whole arrays, or one step's slices in shared memory."""
 
-    weight: Ref | Panels  # Whole, a matrix is [groups * out, in].
+    weight: Any  # A `Ref`, which whole is [groups * out, in], or `Panels`.
     x: Ref
     token_scales: Ref | None = None  # Whole, they are [token tiles, steps, at least a tile's tokens].
 

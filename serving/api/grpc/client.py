@@ -1,11 +1,12 @@
 """A client for the gRPC service, with the same types as `LLM`. It imports no JAX."""
 
 import contextlib
+import json
 import os
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -32,6 +33,16 @@ from meshserve.serving.protocol.sampling_params import SamplingParams
 Input = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 # What `LLM.embed` takes.
 Inputs = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
+
+
+class ChatFields(TypedDict, total=False):
+    """What a conversation may come with. They are as in OpenAI's API, but `tool_choice` can name no function."""
+
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str
+    parallel_tool_calls: bool
+    reasoning_effort: str
+    chat_template_kwargs: Mapping[str, Any]
 
 
 class Client:
@@ -66,9 +77,10 @@ class Client:
         model: str | None = None,
         request_id: str | None = None,
         timeout: float | None = None,
+        **chat: Unpack[ChatFields],
     ) -> RequestOutput:
         """Completes one prompt or answers one conversation. `model` names one of the server's adapters."""
-        request = _request(prompt, sampling_params, request_id, model)
+        request = _request(prompt, sampling_params, request_id, model, chat)
         response = self._call(self._stub.Generate, request, timeout)
         return wire.result_from_wire(response, request.prompt or None, list(response.prompt_token_ids))
 
@@ -80,9 +92,10 @@ class Client:
         model: str | None = None,
         request_id: str | None = None,
         timeout: float | None = None,
+        **chat: Unpack[ChatFields],
     ) -> Generator[RequestOutput, None, None]:
         """Like `generate`, with each result holding only what is new. Closing the stream cancels the request."""
-        request = _request(prompt, sampling_params, request_id, model)
+        request = _request(prompt, sampling_params, request_id, model, chat)
         call = self._stub.GenerateStream(request, timeout=timeout, metadata=self._metadata)
         prompt_token_ids: list[int] = []
         try:
@@ -160,11 +173,16 @@ class Client:
 
 
 def _request(
-    prompt: Input, params: SamplingParams | None, request_id: str | None, model: str | None
+    prompt: Input, params: SamplingParams | None, request_id: str | None, model: str | None, chat: ChatFields
 ) -> pb.GenerateRequest:
     sampling = None if params is None else wire.params_to_wire(params)
+    fields: dict[str, Any] = {**chat, "tools": wire.tools_to_wire(chat.get("tools"))}
+    if variables := chat.get("chat_template_kwargs"):
+        fields["chat_template_kwargs"] = json.dumps(variables)
     try:
-        return pb.GenerateRequest(request_id=request_id, model=model, sampling=sampling, **_prompt_fields(prompt))
+        return pb.GenerateRequest(
+            request_id=request_id, model=model, sampling=sampling, **fields, **_prompt_fields(prompt)
+        )
     except TypeError as error:
         raise RequestError(
             f'a prompt must be a string, {{"prompt_token_ids": [...]}} or a conversation: {error}', "prompt"

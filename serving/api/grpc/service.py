@@ -8,13 +8,13 @@ from typing import Any
 import grpc
 from grpc.aio import ServicerContext
 
-from meshserve.model.adapters.adapter import Adapter
 from meshserve.proto import generate_pb2 as pb
 from meshserve.proto import generate_pb2_grpc
 from meshserve.serving.api.grpc import wire
 from meshserve.serving.api.keys import INVALID_KEY_MESSAGE, ApiKeys
 from meshserve.serving.api.service import IMAGES, MAX_REQUEST_ID, SCHEMAS, URLS, QueueFull, Service
 from meshserve.serving.frontend.engine_client import EngineClient
+from meshserve.serving.frontend.inputs.chat import ChatOptions, template_variables
 from meshserve.serving.frontend.inputs.image_urls import is_inline
 from meshserve.serving.frontend.outputs.generation import Generation
 from meshserve.serving.frontend.pooling import PoolingCall, PoolingRequest
@@ -106,17 +106,17 @@ class GenerateService(generate_pb2_grpc.GenerateServiceServicer):
         """Runs a request and writes its responses. gRPC cancels this on a disconnect, or when the deadline passes."""
         usage = pb.Usage()
         started = self._service.generate(
-            lambda client: _prepare(client, request, self._service.adapter_for(request.model)),
+            lambda client: _prepare(client, request, self._service),
             streaming=streaming,
             pool=_pool_for(request),
         )
         async with _errors_as_statuses(context), started as stream:
             async for _, result in stream:
-                response = wire.result_to_wire(result, stream.generations[0].requests[0].params)
+                response = wire.result_to_wire(result, stream.generations[0].params)
                 if not usage.prompt_tokens:
                     response.prompt_token_ids.extend(result.prompt_token_ids)
                 usage.prompt_tokens = len(result.prompt_token_ids)
-                usage.cached_tokens = result.num_cached_tokens
+                usage.cached_tokens = result.num_cached_tokens * self._service.config.enable_prompt_tokens_details
                 usage.completion_tokens += sum(len(output.token_ids) for output in result.outputs)
                 response.usage.CopyFrom(usage)
                 await write(response)
@@ -158,7 +158,7 @@ def _pool_for(request: pb.GenerateRequest) -> str | None:
         return URLS
     if parts or request.images:
         return IMAGES
-    return SCHEMAS if request.sampling.HasField("structured_outputs") else None
+    return SCHEMAS if request.sampling.HasField("structured_outputs") or request.tools else None
 
 
 def _request_id(given: str) -> str:
@@ -167,7 +167,8 @@ def _request_id(given: str) -> str:
     return given or uuid.uuid4().hex
 
 
-def _prepare(client: EngineClient, request: pb.GenerateRequest, adapter: Adapter | None) -> list[Generation]:
+def _prepare(client: EngineClient, request: pb.GenerateRequest, service: Service) -> list[Generation]:
+    adapter = service.adapter_for(request.model)
     given = [name for name in ("prompt", "prompt_token_ids", "messages") if getattr(request, name)]
     if not given:
         raise RequestError("the prompt is empty: set one of prompt, prompt_token_ids and messages", "prompt")
@@ -176,13 +177,26 @@ def _prepare(client: EngineClient, request: pb.GenerateRequest, adapter: Adapter
     request_id = _request_id(request.request_id)
     builder = client.builder
     params = wire.params_from_wire(request.sampling, builder.model_defaults)
+    keep_last = builder.keep_last(params.truncate_prompt_tokens, params.max_tokens)
     if request.messages:
         if request.images:
             raise RequestError("a conversation's images go in its messages' parts, not in images", "images")
-        prompt = builder.chat(list(map(wire.message_from_wire, request.messages)))
-    else:
-        prompt = builder.prompt(
-            {given[0]: getattr(request, given[0]), "multi_modal_data": {"image": [*request.images]}}
+        own = wire.json_object("chat_template_kwargs", request.chat_template_kwargs)
+        options = ChatOptions(
+            tools=list(map(wire.tool_from_wire, request.tools)),
+            tool_choice=request.tool_choice or "auto",
+            parallel_tool_calls=request.parallel_tool_calls or not request.HasField("parallel_tool_calls"),
+            template_options=template_variables(
+                service.config.default_chat_template_kwargs, request.reasoning_effort, own
+            ),
+            # Otherwise `text` would be more than the structure that was asked for.
+            reasons_before_grammar=bool(request.tools or builder.config.reasoning_parser),
         )
+        prompt = builder.chat(list(map(wire.message_from_wire, request.messages)), options, keep_last)
+    elif request.tools or request.tool_choice or request.reasoning_effort or request.chat_template_kwargs:
+        raise RequestError("tools and the chat template's settings need messages", "messages")
+    else:
+        fields = {given[0]: getattr(request, given[0]), "multi_modal_data": {"image": [*request.images]}}
+        prompt = builder.prompt(fields, keep_last=keep_last)
     prompt = prompt._replace(cache_salt=request.cache_salt, adapter=adapter)
     return [client.prepare(request_id, prompt, params)]

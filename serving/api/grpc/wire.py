@@ -2,13 +2,18 @@
 
 import dataclasses
 import io
+import json
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from meshserve.proto import generate_pb2 as pb
-from meshserve.serving.frontend.inputs.conversation import ImageUrl
+from meshserve.serving.frontend.inputs.conversation import ImageUrl, Message
 from meshserve.serving.frontend.inputs.images import decoded
+from meshserve.serving.frontend.inputs.tools import function_of, read_tools
+from meshserve.serving.frontend.parsers.json_text import parsed
 from meshserve.serving.protocol.errors import RequestError
+from meshserve.serving.protocol.events import Event, Reasoning, Text, ToolCall
 from meshserve.serving.protocol.outputs import CompletionOutput, Logprob, RequestOutput
 from meshserve.serving.protocol.pooling import Output, PoolingParams, PoolingRequestOutput
 from meshserve.serving.protocol.sampling_params import SamplingParams, checked_copy
@@ -16,9 +21,8 @@ from meshserve.serving.protocol.structured_outputs import StructuredOutputsParam
 
 
 def params_to_wire(params: SamplingParams) -> pb.SamplingParams:
-    fields = dataclasses.asdict(checked_copy(params))
-    del fields["guided_decoding"]
-    return pb.SamplingParams(**fields)
+    fields = dataclasses.asdict(dataclasses.replace(checked_copy(params), extra_args=None))
+    return pb.SamplingParams(**{name: fields[name] for name in pb.SamplingParams.DESCRIPTOR.fields_by_name})
 
 
 def params_from_wire(message: pb.SamplingParams, model_defaults: Mapping[str, Any]) -> SamplingParams:
@@ -28,17 +32,50 @@ def params_from_wire(message: pb.SamplingParams, model_defaults: Mapping[str, An
     return SamplingParams(**{"max_tokens": None, **model_defaults, **given})
 
 
-def message_to_wire(message: dict[str, Any]) -> pb.ChatMessage:
-    if isinstance(message["content"], str):
-        return pb.ChatMessage(**message)
-    return pb.ChatMessage(**message | {"content": None}, parts=map(_part_to_wire, message["content"]))
+def message_to_wire(message: Message) -> pb.ChatMessage:
+    content = message["content"]
+    calls = [(call.get("id"), call["function"]) for call in message.get("tool_calls", ())]
+    return pb.ChatMessage(
+        role=message["role"],
+        content=content if isinstance(content, str) else None,
+        parts=None if isinstance(content, str) else map(_part_to_wire, content),
+        reasoning=message.get("reasoning") or message.get("reasoning_content"),
+        tool_calls=[pb.ToolCall(id=id_, name=it["name"], arguments=json.dumps(it["arguments"])) for id_, it in calls],
+        tool_call_id=message.get("tool_call_id"),
+    )
 
 
-def message_from_wire(message: pb.ChatMessage) -> dict[str, Any]:
+def message_from_wire(message: pb.ChatMessage) -> Message:
     if message.content and message.parts:
         raise RequestError("set only one of a message's content and parts", "messages")
     parts = [{"type": kind, kind: getattr(part, kind)} for part in message.parts if (kind := part.WhichOneof("kind"))]
-    return {"role": message.role, "content": parts or message.content}
+    calls = [{"id": it.id, "function": {"name": it.name, "arguments": it.arguments}} for it in message.tool_calls]
+    return {
+        "role": message.role,
+        "content": parts or message.content,
+        "reasoning": message.reasoning or None,
+        "tool_calls": calls,
+        "tool_call_id": message.tool_call_id or None,
+    }
+
+
+def tools_to_wire(tools: Any) -> list[pb.Tool]:
+    return [
+        pb.Tool(name=it["name"], description=it.get("description"), parameters=json.dumps(it.get("parameters") or {}))
+        for it in map(function_of, read_tools(tools, None).tools)
+    ]
+
+
+def tool_from_wire(message: pb.Tool) -> dict[str, Any]:
+    parameters = json_object("a tool's parameters", message.parameters)
+    fields = {"name": message.name, "description": message.description, "parameters": parameters}
+    return {"type": "function", "function": {name: value for name, value in fields.items() if value}}
+
+
+def json_object(name: str, text: str) -> dict[str, Any]:
+    if not isinstance(value := parsed(text or "{}", None), dict):
+        raise RequestError(f"{name} must be a JSON object, not {reprlib.repr(text)}")
+    return value
 
 
 def image_to_wire(image: Any) -> bytes:
@@ -136,6 +173,9 @@ def _output_to_wire(output: CompletionOutput, params: SamplingParams) -> pb.Comp
         finish_reason=output.finish_reason,
         stop_string=output.stop_reason if isinstance(output.stop_reason, str) else None,
         stop_token_id=output.stop_reason if isinstance(output.stop_reason, int) else None,
+        content=None if output.events is None else output.content,
+        reasoning=output.reasoning,
+        tool_calls=[pb.ToolCall(**dataclasses.asdict(call)) for call in output.tool_calls],
     )
 
 
@@ -150,7 +190,13 @@ def _output_from_wire(message: pb.CompletionOutput) -> CompletionOutput:
         logprobs=[_entry_from_wire(entry) for entry in message.logprobs] if has_logprobs else None,
         finish_reason=message.finish_reason or None,
         stop_reason=getattr(message, stop_field) if stop_field else None,
+        events=_events_from_wire(message) if message.HasField("content") else None,
     )
+
+
+def _events_from_wire(message: pb.CompletionOutput) -> list[Event]:
+    texts = [event for event in (Reasoning(message.reasoning), Text(message.content)) if event.text]
+    return [*texts, *(ToolCall(it.index, it.id or None, it.name or None, it.arguments) for it in message.tool_calls)]
 
 
 def _entry_to_wire(entry: dict[int, Logprob] | None, top_count: int | None) -> pb.TokenLogprobs:

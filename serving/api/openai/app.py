@@ -11,12 +11,16 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 import meshserve
+from meshserve.serving.api.anthropic import routes as anthropic
 from meshserve.serving.api.openai import pooling
 from meshserve.serving.api.openai.bodies import Body, DetokenizeBody, TokenizeBody
-from meshserve.serving.api.openai.chat import chat_completions, render
+from meshserve.serving.api.openai.chat import chat_completions
 from meshserve.serving.api.openai.completions import completions
+from meshserve.serving.api.openai.conversation import render
 from meshserve.serving.api.openai.errors import ErrorResponse, json_response
 from meshserve.serving.api.openai.guard import Guard
+from meshserve.serving.api.openai.responses import routes as responses
+from meshserve.serving.api.openai.responses.store import ResponseStore
 from meshserve.serving.api.service import READY, Service, pool_for_messages
 from meshserve.serving.frontend.inputs.requests import RawPrompt, RequestBuilder
 from meshserve.serving.protocol.engine_messages import EngineError
@@ -27,9 +31,16 @@ def make_app(service: Service) -> FastAPI:
     config = service.config
     created = int(time.time())
     app = FastAPI(
-        title="meshserve", version=meshserve.__version__, root_path=config.root_path.rstrip("/"), redoc_url=None
+        title="meshserve",
+        version=meshserve.__version__,
+        root_path=config.root_path.rstrip("/"),
+        redoc_url=None,
+        openapi_url=None if config.disable_fastapi_docs else "/openapi.json",
+        # That page has the browser load its scripts from another site.
+        docs_url=None if config.enable_offline_docs else "/docs",
     )
     app.state.service = service
+    app.state.responses = ResponseStore(config.max_stored_response_bytes)
     app.add_middleware(Guard, service=service)
     if config.allowed_origins:
         # Added last, so that it is outermost: a browser's preflight has no key.
@@ -42,7 +53,7 @@ def make_app(service: Service) -> FastAPI:
         )
 
     async def on_error(request: Request, error: Exception) -> Response:
-        return ErrorResponse.of(error).response
+        return ErrorResponse.of(error).response_to(request.scope)
 
     for kind in (EngineError, HTTPException, RequestValidationError, ValueError, Exception):
         app.add_exception_handler(kind, on_error)
@@ -59,7 +70,8 @@ def make_app(service: Service) -> FastAPI:
 
     app.post("/v1/completions")(completions)
     app.post("/v1/chat/completions")(chat_completions)
-    app.include_router(pooling.router)
+    for module in (responses, anthropic, pooling):
+        app.include_router(module.router)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -81,6 +93,7 @@ def make_app(service: Service) -> FastAPI:
         builder = builder_for(body)
         with error_param("tokens"):
             builder.check_in_vocabulary("tokens", body.tokens)
+            service.checked_token_count(len(body.tokens))
             decode = builder.require_tokenizer().backend.decode_batch
             (text,) = await asyncio.to_thread(decode, [body.tokens], skip_special_tokens=False)
         return json_response({"prompt": text})
@@ -92,7 +105,7 @@ def make_app(service: Service) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(service.exporter.render(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/version")
     async def version() -> Response:
@@ -115,7 +128,7 @@ def _tokenize(body: TokenizeBody, builder: RequestBuilder, service: Service) -> 
         token_ids = builder.tokenized(raw, None, add_special_tokens=special).token_ids
     token_strs = list(map(tokenizer.backend.id_to_token, token_ids)) if body.return_token_strs else None
     return {
-        "count": len(token_ids),
+        "count": service.checked_token_count(len(token_ids)),
         "max_model_len": builder.info.max_model_len,
         "tokens": token_ids,
         "token_strs": token_strs,

@@ -5,8 +5,9 @@ from typing import Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt
 
 from meshserve.serving.api.service import MAX_REQUEST_ID
+from meshserve.serving.frontend.inputs.tools import MAX_TOOLS
 
-MAX_TOOLS = 1024
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Body(BaseModel):
@@ -111,6 +112,9 @@ class ConversationFields(BaseModel):
     """The fields that go to the chat template."""
 
     tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS)
+    tool_choice: Any = Field(None, description='"none", "auto", "required", a function by name, or allowed_tools.')
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: ReasoningEffort | None = None
     documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -125,8 +129,7 @@ class ChatBody(GenerationBody, ConversationFields):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tool_choice: Any = Field(None, description='"none", "auto", "required", or a function by name.')
-    parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
 
 
 class TokenizeBody(Body, ConversationFields):

@@ -6,7 +6,8 @@ from typing import Any
 from fastapi import Request, Response
 
 from meshserve.serving.api.openai.bodies import CompletionBody
-from meshserve.serving.api.openai.handler import Json, RequestHandler
+from meshserve.serving.api.openai.choices import ChoicesHandler
+from meshserve.serving.api.openai.handler import Json
 from meshserve.serving.api.openai.logprobs import LogprobWriter, as_prompt_logprobs
 from meshserve.serving.api.service import Service
 from meshserve.serving.frontend.engine_client import EngineClient
@@ -19,10 +20,10 @@ async def completions(body: CompletionBody, request: Request) -> Response:
     return Completions(body, request.app.state.service)
 
 
-class Completions(RequestHandler):
+class Completions(ChoicesHandler):
     """The handler of a text completion, which may have several prompts and may echo them."""
 
-    id_prefix = "cmpl"
+    id_prefix = "cmpl-"
     objects = ("text_completion", "text_completion")
     _request: CompletionBody
 
@@ -38,14 +39,14 @@ class Completions(RequestHandler):
         echoed = {"prompt_logprobs": body.logprobs} if body.echo and body.logprobs is not None else {}
         # Left out, it is 16. Null lifts the limit.
         defaults = {"max_tokens": None if "max_tokens" in body.model_fields_set else 16}
-        params = self._params(client, {}, defaults, logprobs=body.logprobs, **echoed)
+        params = self._params(client, {}, defaults, None, logprobs=body.logprobs, **echoed)
         self._sampling = params
         inputs = listed_prompts("prompt", body.prompt)
         with error_param("prompt", prefix=False):
             self.service.check_size(len(inputs) * params.n)
         with error_param("prompt"):
             special = body.add_special_tokens is not False
-            keep_last = self._keep_last(client, params)
+            keep_last = client.builder.keep_last(body.truncate_prompt_tokens, params.max_tokens)
             prompts = [client.builder.prompt(each, add_special_tokens=special, keep_last=keep_last) for each in inputs]
         return [self._generation(client, prompt, body.max_tokens) for prompt in prompts]
 

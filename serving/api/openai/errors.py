@@ -1,4 +1,4 @@
-"""Error responses, in OpenAI's shape."""
+"""Error responses, in OpenAI's shape or Anthropic's."""
 
 import json
 import logging
@@ -6,16 +6,21 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.routing import get_route_path
+from starlette.types import Scope
 
-from meshserve.serving.api.service import QueueFull, UnknownModel
+from meshserve.serving.api.service import QueueFull
 from meshserve.serving.protocol.engine_messages import EngineError
-from meshserve.serving.protocol.errors import RequestError
+from meshserve.serving.protocol.errors import CONTEXT_LENGTH_EXCEEDED, NotFound, RequestError
 
 logger = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+ANTHROPIC_PATH = "/v1/messages"
+_ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -32,11 +37,15 @@ class ErrorResponse(NamedTuple):
         match error:
             case RequestValidationError():
                 return cls.of(_validation_error(error.errors()[0]))
+            case ValidationError():
+                # Of a request that was translated into a chat completion's.
+                detail = error.errors()[0]
+                return cls.of(_validation_error({**detail, "loc": ("body", *detail["loc"])}))
             case HTTPException():
                 return cls(error.status_code, error.detail)
             case ValueError():
                 cause = RequestError.of(error)
-                return cls(404 if isinstance(cause, UnknownModel) else 400, str(cause), cause.param, cause.code)
+                return cls(404 if isinstance(cause, NotFound) else 400, str(cause), cause.param, cause.code)
             case QueueFull():
                 return cls(429, str(error))
             case EngineError():
@@ -50,8 +59,15 @@ class ErrorResponse(NamedTuple):
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
     @property
-    def response(self) -> Response:
-        return json_response(self.body, self.status, _HEADERS.get(self.status))
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status) or self.body["error"]["type"]
+        # Its clients look for these words.
+        message = "prompt is too long: " * (self.code == CONTEXT_LENGTH_EXCEEDED) + self.message
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def response_to(self, scope: Scope) -> Response:
+        body = self.anthropic_body if get_route_path(scope).startswith(ANTHROPIC_PATH) else self.body
+        return json_response(body, self.status, _HEADERS.get(self.status))
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -24,7 +24,6 @@ class Guard:
         self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = dict(scope["headers"])
         received = 0
         complete = False
 
@@ -42,10 +41,17 @@ class Guard:
                 raise HTTPException(413, _TOO_LARGE)
             return message
 
-        authorization = headers.get(b"authorization", b"")
-        if get_route_path(scope) not in _OPEN_PATHS and not self._service.keys.accepts(authorization):
-            await ErrorResponse(401, INVALID_KEY_MESSAGE, code="invalid_api_key").response(scope, receive, send)
-        elif int(headers.get(b"content-length", 0)) > MAX_REQUEST_BYTES:
-            await ErrorResponse(413, _TOO_LARGE).response(scope, receive, send)
+        if refusal := self._refusal(scope):
+            await refusal.response_to(scope)(scope, receive, send)
         else:
             await self._app(scope, receive_within_limits, send)
+
+    def _refusal(self, scope: Scope) -> ErrorResponse | None:
+        headers = dict(scope["headers"])
+        # The second is Anthropic's way.
+        offered = headers.get(b"authorization", b""), b"Bearer " + headers.get(b"x-api-key", b"")
+        if get_route_path(scope) not in _OPEN_PATHS and not any(map(self._service.keys.accepts, offered)):
+            return ErrorResponse(401, INVALID_KEY_MESSAGE, code="invalid_api_key")
+        if len(scope["headers"]) > (most := self._service.config.h11_max_header_count):
+            return ErrorResponse(431, f"the request has more than {most:,} headers")
+        return ErrorResponse(413, _TOO_LARGE) if int(headers.get(b"content-length", 0)) > MAX_REQUEST_BYTES else None

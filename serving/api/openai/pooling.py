@@ -1,11 +1,10 @@
 """The routes of a pooling model: /v1/embeddings, /classify, /score and /rerank."""
 
 import base64
-import json
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any, Generic
+from typing import Generic
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
@@ -14,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from meshserve.serving.api.openai.bodies import ClassifyBody, EmbeddingBody, PoolingBody, RerankBody, ScoreBody
 from meshserve.serving.api.openai.completions import listed_prompts
 from meshserve.serving.api.openai.errors import ErrorResponse
-from meshserve.serving.api.openai.handler import Json, until_disconnect
+from meshserve.serving.api.openai.handler import Json, to_json, until_disconnect
 from meshserve.serving.api.openai.sampling import refuse_fields
 from meshserve.serving.api.service import Service
 from meshserve.serving.frontend.inputs.requests import RequestBuilder
@@ -137,19 +136,15 @@ class _PoolingHandler(Response, Generic[Output]):
             text = await self._service.in_a_thread(None, self._text, [result.outputs for result in results], tokens)
             response = Response(text, media_type="application/json")
         except Exception as error:
-            response = ErrorResponse.of(error).response
+            response = ErrorResponse.of(error).response_to(scope)
         await response(scope, receive, send)
 
     def _text(self, outputs: list[Output], tokens: int) -> str:
         """The body. It is written an entry at a time, since one long call would hold the GIL against other requests."""
         usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
         envelope = {"id": self._id, "object": "list", "created": int(time.time()), "model": self._model, "usage": usage}
-        entries = ",".join(map(_to_json, self._entries(outputs)))
-        return f'{_to_json(envelope)[:-1]},"{self._list_name}":[{entries}]}}'
-
-
-def _to_json(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
+        entries = ",".join(map(to_json, self._entries(outputs)))
+        return f'{to_json(envelope)[:-1]},"{self._list_name}":[{entries}]}}'
 
 
 def _base64(embedding: list[float]) -> str:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from meshserve.model.loader.architecture import read_architecture
-from meshserve.serving.api.llm import LLM
+from meshserve.serving.api.python.llm import LLM
 from meshserve.serving.cli.bench.work import Load, least_work
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.engine.memory.local_devices import describe

@@ -134,7 +134,7 @@ class Executor:
             case PauseAndRun(function):
                 with self._progress.during(TUNING):
                     self.workers[0].run_with_model(function)
-                    return None
+        return None
 
     def prepare(self, *, warm: bool) -> None:
         """Allocates the KV caches, before the first step. After a warm start, no request causes a compile."""

@@ -24,6 +24,21 @@ class LoRARequest:
     lora_name: str
     lora_int_id: int
     lora_path: str | os.PathLike[str]
+    # These two are kept for vLLM's scripts. An adapter whose files have changed is always read again.
+    base_model_name: str | None = None
+    load_inplace: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.lora_name
+
+    @property
+    def adapter_id(self) -> int:
+        return self.lora_int_id
+
+    @property
+    def path(self) -> str | os.PathLike[str]:
+        return self.lora_path
 
     def __post_init__(self) -> None:
         with error_param("lora_int_id", prefix=False):
@@ -36,7 +51,9 @@ class LoRARequest:
 
 def read_adapter(name: str, path: str, config: EngineConfig) -> Adapter:
     with checks.error_context(f"adapter {name!r}"), Readers(config.load_timeout) as readers:
-        adapter = read_peft(ModelFolder(path, None, config.download_dir, config.load_timeout), readers)
+        adapter = read_peft(
+            ModelFolder(path, None, config.download_dir, config.load_timeout), readers, config.open_folder
+        )
         adapter.require_rank(config.max_lora_rank)
     return adapter
 

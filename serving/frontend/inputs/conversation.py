@@ -1,12 +1,16 @@
 """Checks chat messages, and puts them in one form: a content is text, or a list of parts if it has images."""
 
-import json
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from meshserve.serving.frontend.parsers.json_text import parsed
 from meshserve.serving.protocol.errors import RequestError, error_param
 from meshserve.serving.util import checks
+
+Message = dict[str, Any]
+# The key for a call's arguments that are not a JSON object.
+UNPARSED = "unparsed_arguments"
 
 
 class ImageUrl(NamedTuple):
@@ -15,26 +19,26 @@ class ImageUrl(NamedTuple):
     url: str
 
 
-def read_conversation(messages: Any) -> list[dict[str, Any]]:
+def read_conversation(messages: Any) -> list[Message]:
     with error_param("messages", prefix=False):
         if not (listed := checks.items("messages", messages)):
             raise RequestError("messages is empty")
         return [_message(f"messages[{number}]", message) for number, message in enumerate(listed)]
 
 
-def images_in(conversation: list[dict[str, Any]]) -> list[Any]:
+def images_in(conversation: list[Message]) -> list[Any]:
     return [part["image"] for message in conversation for part in parts_of(message) if part["type"] == "image"]
 
 
-def parts_of(message: dict[str, Any]) -> list[dict[str, Any]]:
+def parts_of(message: Message) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content := message["content"], str) else content
 
 
-def text_of(message: dict[str, Any]) -> str:
+def text_of(message: Message) -> str:
     return "\n".join(part["text"] for part in parts_of(message) if part["type"] == "text")
 
 
-def with_markers(conversation: list[dict[str, Any]], marker: str) -> list[dict[str, Any]]:
+def with_markers(conversation: list[Message], marker: str) -> list[dict[str, Any]]:
     """Replaces images with their placeholders, for a template that takes only text.
 
     A message's images come first, unless its text already places them.
@@ -54,38 +58,56 @@ def with_markers(conversation: list[dict[str, Any]], marker: str) -> list[dict[s
 def _message(name: str, message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
         raise RequestError(f"{name} must have a role and content, not {reprlib.repr(message)}")
+    if not isinstance(message.get("tool_call_id"), str | None):
+        raise RequestError(f"the tool_call_id of {name} must be a string")
+    # OpenAI's older spellings.
+    if message["role"] == "function":
+        message = {**message, "role": "tool"}
+    if message.get("function_call") and not message.get("tool_calls"):
+        message = {**message, "tool_calls": [{"type": "function", "function": message["function_call"]}]}
     content = message.get("content")
-    if content is None and (message.get("tool_calls") or message["role"] == "assistant"):
-        content = ""
+    if content is None and (message.get("tool_calls") or message["role"] in ("assistant", "tool")):
+        content = message.get("refusal") or ""
     elif isinstance(content, list):
         content = [_part(name, part) for part in content]
         if all(part["type"] == "text" for part in content):
             content = text_of({"content": content})
     if not isinstance(content, str | list):
         raise RequestError(f"the content of {name} must be text, not {reprlib.repr(content)}")
-    if message.get("tool_calls"):
-        calls = [_tool_call(name, call) for call in checks.items(f"{name}.tool_calls", message["tool_calls"])]
-        return {**message, "content": content, "tool_calls": calls}
     # Clients send back the nulls of a response, and templates check only whether a key is there.
-    return {key: value for key, value in message.items() if value is not None and key != "tool_calls"} | {
-        "content": content
-    }
+    fields = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
+    calls = [_tool_call(name, call) for call in checks.items(f"{name}.tool_calls", message.get("tool_calls") or ())]
+    return fields | {"content": content} | ({"tool_calls": calls} if calls else {})
 
 
-def _tool_call(name: str, call: Any) -> Any:
+def arguments_object(text: str) -> dict[str, Any]:
+    """A call's arguments as an object. Any that are not one, as when `max_tokens` cut them off, are kept as text."""
+    value = parsed(text.strip() or "{}", text)
+    return value if isinstance(value, dict) else {} if value is None else {UNPARSED: text}
+
+
+def _tool_call(name: str, call: Any) -> dict[str, Any]:
     """Parses a call's arguments, which OpenAI's clients hold as text and templates expect as an object."""
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
-        return call
-    try:
-        return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"{name} has a tool call whose arguments are not JSON: {error}") from None
+    match call:
+        case {"function": {"name": str()} as function}:
+            pass
+        case {"custom": {"name": str(tool), "input": text}}:
+            function = {"name": tool, "arguments": {"input": text}}
+        case {"name": str()}:
+            function = call
+        case _:
+            raise RequestError(f"{name} has a tool call with no function's name: {reprlib.repr(call)}")
+    arguments = function.get("arguments") or {}
+    function = {
+        "name": function["name"],
+        "arguments": arguments_object(arguments) if type(arguments) is str else arguments,
+    }
+    return {**call, "type": "function", "function": function} | ({"id": str(call["id"])} if "id" in call else {})
 
 
 def _part(name: str, part: Any) -> dict[str, Any]:
     match part:
-        case str(text) | {"type": "text", "text": str(text)}:
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)} | {"refusal": str(text)}:
             return {"type": "text", "text": text}
         case (
             {"image_url": {"url": str(url)} | str(url)}

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
 import meshserve
+from meshserve.serving.config import environment
 from meshserve.serving.protocol.errors import RequestError
 
 MAX_BYTES = 64 << 20
@@ -33,8 +34,8 @@ class ImageFetcher:
 
     def __init__(self, allowed_hosts: Sequence[str], seconds: float = MAX_SECONDS) -> None:
         self._allowed = {host.lower().strip("[]") for host in allowed_hosts} or {"*"}
-        self._seconds = seconds
-        self._seconds_left = seconds
+        self._seconds = environment.lowered(seconds, "VLLM_IMAGE_FETCH_TIMEOUT")
+        self._seconds_left = self._seconds
 
     def fetch(self, url: str) -> bytes:
         if is_inline(url := url.strip()):
@@ -54,6 +55,8 @@ class ImageFetcher:
             with self._get(urlsplit(url), deadline) as response:
                 if response.status not in _REDIRECTS or not (location := response.getheader("Location")):
                     return _body(response, deadline)
+            if environment.is_off("VLLM_MEDIA_URL_ALLOW_REDIRECTS"):
+                raise RequestError("its URL redirects, and this server follows no redirects")
             url = urljoin(url, location)
         raise RequestError(f"its URL redirects more than {MAX_REDIRECTS} times")
 
@@ -130,8 +133,9 @@ def _inline(url: str) -> bytes:
 def _body(response: http.client.HTTPResponse, deadline: float) -> bytes:
     if response.status != 200:
         raise RequestError(f"its URL answered with status {response.status}")
-    if (response.length or 0) > MAX_BYTES or len(data := response.read(MAX_BYTES + 1)) > MAX_BYTES:
-        raise RequestError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+    most = int(environment.lowered(MAX_BYTES, "VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB", 1 << 20))
+    if (response.length or 0) > most or len(data := response.read(most + 1)) > most:
+        raise RequestError(f"it is larger than the limit of {most >> 20} MiB")
     # A socket that was cut reads like one that has ended.
     _time_left(deadline)
     return data

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from meshserve.serving.config import environment
 from meshserve.serving.protocol.errors import RequestError
 
 MAX_PIXELS = 160_000_000
@@ -107,8 +108,8 @@ def _opened(source: Any) -> Image.Image:
 
 
 def _check_size(width: int, height: int) -> None:
-    if not 0 < width * height <= MAX_PIXELS:
-        raise RequestError(f"it is {width:,} x {height:,}, and must have from 1 to {MAX_PIXELS:,} pixels")
+    if not 0 < width * height <= (most := environment.lowered(MAX_PIXELS, "VLLM_MAX_IMAGE_PIXELS")):
+        raise RequestError(f"it is {width:,} x {height:,}, and must have from 1 to {most:,} pixels")
     if max(width, height) > MAX_ASPECT * min(width, height):
         raise RequestError(f"it is {width:,} x {height:,}, and one side may be at most {MAX_ASPECT} times the other")
 

@@ -10,7 +10,7 @@ from meshserve.model.pooling.config import PoolingConfig
 from meshserve.serving.frontend.inputs.requests import Prompt, RequestBuilder
 from meshserve.serving.frontend.inputs.tokenizer import Tokenizer
 from meshserve.serving.protocol.engine_messages import PoolingSpans
-from meshserve.serving.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError, error_param
+from meshserve.serving.protocol.errors import RequestError, context_overflow, error_param
 from meshserve.serving.protocol.pooling import PoolingParams
 from meshserve.serving.util import checks
 
@@ -136,7 +136,7 @@ class PoolingPrompts:
             f"the input has {length:,} tokens, but max_model_len is {self._limit:,}; "
             "set truncate_prompt_tokens to -1 to keep what fits"
         )
-        return RequestError(message, None, CONTEXT_LENGTH_EXCEEDED)
+        return context_overflow(message, self._limit, None)
 
 
 @contextlib.contextmanager

@@ -14,12 +14,17 @@ from meshserve.model.adapters.adapter import Adapter
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.pooling.tasks import read_pooling_config
 from meshserve.model.vision.families import read_vision_config
+from meshserve.serving.config import environment
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.constraints.grammars import Grammars, grammar_text
-from meshserve.serving.frontend.inputs.conversation import images_in, read_conversation
+from meshserve.serving.frontend.inputs.chat import ChatOptions, ChatRenderer
+from meshserve.serving.frontend.inputs.conversation import Message, images_in, read_conversation
+from meshserve.serving.frontend.inputs.generation_config import eos_token_ids, sampling_defaults
 from meshserve.serving.frontend.inputs.image_prompts import ImagePrompts
 from meshserve.serving.frontend.inputs.images import listed_images
 from meshserve.serving.frontend.inputs.tokenizer import Tokenizer
+from meshserve.serving.frontend.parsers.reply_format import ReplyFormat
+from meshserve.serving.frontend.parsers.reply_grammar import around_answer, forced_calls
 from meshserve.serving.protocol.engine_messages import (
     Constraints,
     EngineInfo,
@@ -28,13 +33,11 @@ from meshserve.serving.protocol.engine_messages import (
     TokenRequest,
     Vocabulary,
 )
-from meshserve.serving.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError, error_param
-from meshserve.serving.protocol.sampling_params import SamplingParams, checked_copy
+from meshserve.serving.protocol.errors import RequestError, context_overflow, error_param
+from meshserve.serving.protocol.sampling_params import MAX_SAMPLES, SamplingParams, checked_copy
+from meshserve.serving.protocol.structured_outputs import StructuredOutputsParams
 from meshserve.serving.util import checks
 
-# From generation_config.json's names to ours.
-_MODEL_DEFAULTS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
-_MODEL_DEFAULTS["max_new_tokens"] = "max_tokens"
 _PROMPT_FIELDS = {"prompt", "prompt_token_ids", "multi_modal_data", "multi_modal_uuids", "cache_salt"}
 _NO_SAMPLING = SamplingParams(temperature=0, max_tokens=0)
 
@@ -48,6 +51,7 @@ class RawPrompt(NamedTuple):
     cache_salt: str | None = None
     # Whether a chat template has left the BOS to the tokenizer.
     lacks_bos: bool = False
+    reply: ReplyFormat | None = None
 
 
 class Prompt(NamedTuple):
@@ -59,12 +63,16 @@ class Prompt(NamedTuple):
     images: tuple[PromptImage, ...] = ()
     adapter: Adapter | None = None
     pooling: PoolingSpans | None = None
+    # Set for a chat.
+    reply: ReplyFormat | None = None
 
 
 class Settings(NamedTuple):
     """Sampling settings, checked and compiled once for any number of prompts."""
 
     params: SamplingParams
+    # What the engine gets, with the logprobs by which `best_of` ranks.
+    first_params: SamplingParams
     # For all samples but the first. Only that one computes prompt logprobs, so these can use its cached pages.
     later_params: SamplingParams
     stop_token_ids: frozenset[int]
@@ -87,13 +95,15 @@ class RequestBuilder:
         vision = read_vision_config(folder)
         self.vision = vision
         self._images = ImagePrompts(vision.tiling, tokenizer, config, info) if vision else None
-        ends = _eos_token_ids(folder, tokenizer, vision.tiling.end_of_turn if vision else None)
+        self._image_marker = vision.tiling.marker if vision else None
+        self._chats = tokenizer and ChatRenderer(
+            tokenizer, config, str(folder.config.get("model_type")), self._image_marker
+        )
+        end_tokens = [*(self._chats.stop_tokens if self._chats else ()), vision.tiling.end_of_turn if vision else None]
+        ends = eos_token_ids(config, folder, tokenizer, end_tokens)
         self.eos_token_ids = frozenset(token for token in ends if 0 <= token < info.vocab_size)
-        stored = folder.generation_config if config.generation_config == "auto" else {}
-        stored = stored | (config.override_generation_config or {})
-        self.model_defaults = {
-            ours: stored[name] for name, ours in _MODEL_DEFAULTS.items() if stored.get(name) is not None
-        }
+        self.model_defaults = sampling_defaults(config, folder)
+        self._most_samples = environment.lowered(MAX_SAMPLES, "VLLM_MAX_N_SEQUENCES")
         self._ids = itertools.count()
         self._seeds = random.Random(config.seed)
 
@@ -108,27 +118,44 @@ class RequestBuilder:
         limit = None if keep_last else self.info.max_model_len
         return self.checked(self.tokenized(raw, limit, add_special_tokens=add_special_tokens), keep_last)
 
-    def chat(self, messages: Any, **template_options: Any) -> Prompt:
+    def chat(self, messages: Any, options: ChatOptions, keep_last: int | None = None) -> Prompt:
         """Renders, tokenizes and checks a conversation."""
         self.require_generating()
-        return self.prompt(self.render_chat(messages, **template_options), add_special_tokens=False)
+        return self.prompt(self.render_chat(messages, options), add_special_tokens=False, keep_last=keep_last)
 
-    def render_chat(self, messages: Any, **template_options: Any) -> RawPrompt:
+    def render_chat(self, messages: Any, options: ChatOptions) -> RawPrompt:
+        """Renders a conversation, once it has been reshaped to suit the chat template."""
+        chats = self.chats
+        conversation = self._conversation(messages)
+        text, reply = chats.render(conversation, options)
+        return self._rendered(text, conversation)._replace(reply=reply)
+
+    def render_verbatim(self, messages: Any, **template_options: Any) -> RawPrompt:
+        """Renders a conversation as it stands."""
         tokenizer = self.require_tokenizer("chat")
-        conversation = read_conversation(messages)
-        if images := images_in(conversation):
+        conversation = self._conversation(messages)
+        return self._rendered(tokenizer.render_chat(conversation, self._image_marker, **template_options), conversation)
+
+    @property
+    def chats(self) -> ChatRenderer:
+        self.require_tokenizer("chat")
+        assert self._chats
+        return self._chats
+
+    def _conversation(self, messages: Any) -> list[Message]:
+        if images_in(conversation := read_conversation(messages)):
             self._require_vision()
-        marker = self._images.tiling.marker if self._images else None
-        text = tokenizer.render_chat(conversation, marker, **{"add_generation_prompt": True} | template_options)
+        return conversation
+
+    def _rendered(self, text: str, conversation: list[Message]) -> RawPrompt:
+        bos = self.require_tokenizer().pretrained.bos_token
         # A text model's template alone decides. A vision model's is run by a processor, which adds a missing one.
-        lacks_bos = bool(
-            self._images and tokenizer.pretrained.bos_token and not text.startswith(tokenizer.pretrained.bos_token)
-        )
-        return RawPrompt(text, None, images, lacks_bos=lacks_bos)
+        lacks_bos = bool(self._images and bos and not text.startswith(bos))
+        return RawPrompt(text, None, images_in(conversation), lacks_bos=lacks_bos)
 
     def tokenized(self, raw: RawPrompt, limit: int | None, *, add_special_tokens: bool) -> Prompt:
         """Tokenizes a prompt and reads its images, without checking its tokens."""
-        text, token_ids, sources, salt, lacks_bos = raw
+        text, token_ids, sources, salt, lacks_bos, reply = raw
         add_special_tokens |= lacks_bos
         vision = self._require_vision() if sources else None
         if token_ids is None:
@@ -139,27 +166,35 @@ class RequestBuilder:
                 whole = vision.spaced(text or "") if vision else text or ""
                 token_ids = tokenizer.encode(whole, limit, add_special_tokens=add_special_tokens)
         token_ids, images = vision.expand(token_ids, sources) if vision else (token_ids, ())
-        return Prompt(text, token_ids, salt, images)
+        return Prompt(text, token_ids, salt, images, reply=reply)
 
-    def settings(self, params: SamplingParams) -> Settings:
-        """Checks sampling settings against the model, and compiles their grammar."""
+    def settings(self, params: SamplingParams, reply: ReplyFormat | None = None) -> Settings:
+        """Checks sampling settings against the model, and compiles their grammar, for a chat with its `reply`."""
         self.require_generating()
         params = checked_copy(params)
         self._check_params(params)
+        # Nothing here reads them, and they could hold what cannot be sent to the engine.
+        params.extra_args = None
+        if reply and reply.requires_call:
+            with error_param("structured_outputs", prefix=False):
+                params.structured_outputs = forced_calls(reply)
         if params.structured_outputs:
             # Only its grammar may end such an output, or one that had finished could be invalid.
             params = dataclasses.replace(params, stop=None, stop_token_ids=None, ignore_eos=False)
         stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self.eos_token_ids)
-        later_params = params if params.prompt_logprobs is None else dataclasses.replace(params, prompt_logprobs=None)
-        return Settings(params, later_params, stop_ids, self._constraints(params))
+        ranked = (params.best_of or 0) > params.n and params.logprobs is None
+        first = dataclasses.replace(params, logprobs=0) if ranked else params
+        later = first if first.prompt_logprobs is None else dataclasses.replace(first, prompt_logprobs=None)
+        return Settings(params, first, later, stop_ids, self._constraints(params, reply))
 
     def requests(self, prompt: Prompt, settings: Settings) -> list[TokenRequest]:
         """The engine's requests for a prompt, one for each of the `n` samples."""
-        params, later_params, stop_ids, constraints = settings
+        params, first_params, later_params, stop_ids, constraints = settings
         room = self.info.max_model_len - len(prompt.token_ids)
         if not room and params.max_tokens != 0:
             raise self._too_long(prompt)
-        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        limits = room, params.max_tokens, self.config.max_new_tokens
+        max_tokens = min(limit for limit in limits if limit is not None)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         salt = _cache_salt(prompt)
         shared = TokenRequest(
@@ -167,7 +202,7 @@ class RequestBuilder:
         )
         return [
             dataclasses.replace(shared, id=next(self._ids), params=sample, seed=_sample_seed(seed, index))
-            for index, sample in enumerate([params] + [later_params] * (params.n - 1))
+            for index, sample in enumerate([first_params] + [later_params] * ((params.best_of or params.n) - 1))
         ]
 
     def pooling_request(self, prompt: Prompt) -> TokenRequest:
@@ -197,12 +232,12 @@ class RequestBuilder:
         size = max(self.info.vocab_size, backend.get_vocab_size())
         return Grammars(Vocabulary(backend.to_str(), size, tuple(sorted(self.eos_token_ids))))
 
-    def _constraints(self, params: SamplingParams) -> Constraints | None:
+    def _constraints(self, params: SamplingParams, reply: ReplyFormat | None) -> Constraints | None:
         grammar = None
         if params.structured_outputs:
             try:
                 # The engine compiles it again. Here, a fault can still be answered as a bad request.
-                self.grammars.matcher(grammar := grammar_text(params.structured_outputs))
+                self.grammars.matcher(grammar := self._grammar(params.structured_outputs, reply))
             except (ValueError, RecursionError) as error:
                 message = f"structured_outputs cannot be compiled: {one_line(error)}"
                 raise RequestError(message, "structured_outputs") from None
@@ -214,6 +249,17 @@ class RequestBuilder:
         banned = [sequence for sequence in banned if sequence and max(sequence) < self.info.vocab_size]
         allowed = list(params.allowed_token_ids or ())
         return Constraints(grammar, allowed or None, banned) if grammar or allowed or banned else None
+
+    def _grammar(self, structure: StructuredOutputsParams, reply: ReplyFormat | None) -> str:
+        if self.config.disable_any_whitespace:
+            structure = dataclasses.replace(structure, disable_any_whitespace=True)
+        if not reply:
+            return grammar_text(structure)
+        ids = {marker: self.require_tokenizer().backend.token_to_id(marker) for marker in reply.markers}
+        is_special = self.grammars.tokenizer.is_special_token
+        special_ids = {marker: token for marker, token in ids.items() if token is not None and is_special(token)}
+        may_call = bool(structure.json or structure.json_object)
+        return around_answer(grammar_text(structure), reply, special_ids, may_call=may_call)
 
     def read(self, prompt: Any) -> RawPrompt:
         """Takes apart a string, {"prompt": ...} or {"prompt_token_ids": ...}."""
@@ -250,7 +296,7 @@ class RequestBuilder:
                 raise RequestError(
                     f"the prompt has {len(prompt.token_ids):,} tokens, and images, so it cannot be truncated", "prompt"
                 )
-            prompt = Prompt(None, prompt.token_ids[-keep_last:], prompt.cache_salt)
+            prompt = prompt._replace(text=None, token_ids=prompt.token_ids[-keep_last:])
         if not prompt.token_ids:
             raise RequestError("the prompt is empty", "prompt")
         if len(prompt.token_ids) > self.info.max_model_len:
@@ -263,12 +309,15 @@ class RequestBuilder:
         return prompt
 
     def _too_long(self, prompt: Prompt) -> RequestError:
-        return RequestError(
-            f"the prompt has {len(prompt.token_ids):,} tokens, which leaves no room for output "
-            f"within max_model_len of {self.info.max_model_len:,}",
-            "prompt",
-            CONTEXT_LENGTH_EXCEEDED,
-        )
+        longest = self.info.max_model_len
+        problem = f"the prompt has {len(prompt.token_ids):,} tokens, which leaves no room for output"
+        return context_overflow(f"{problem} within max_model_len of {longest:,}", longest, "prompt")
+
+    def keep_last(self, count: int | None, max_tokens: int | None) -> int | None:
+        """How many of a prompt's last tokens a `truncate_prompt_tokens` of `count` keeps."""
+        if count == -1:
+            return max(self.info.max_model_len - (1 if max_tokens is None else max_tokens), 1)
+        return count
 
     def _check_params(self, params: SamplingParams) -> None:
         self.check_in_vocabulary("stop_token_ids", params.stop_token_ids)
@@ -279,6 +328,8 @@ class RequestBuilder:
                 raise RequestError(
                     f"{name} is {getattr(params, name)}, but max_logprobs is {self.config.max_logprobs}", name
                 )
+        if params.n > self._most_samples:
+            raise RequestError(f"n is {params.n:,}, but the limit is {self._most_samples:,}", "n")
         if params.stop:
             self.require_tokenizer("stop", "stop")
 
@@ -288,14 +339,6 @@ class RequestBuilder:
             if not 0 <= token < self.info.vocab_size:
                 message = f"{name} has token id {token}, outside the vocabulary of {self.info.vocab_size:,}"
                 raise RequestError(message, param or name)
-
-
-def _eos_token_ids(folder: ModelFolder, tokenizer: Tokenizer | None, end_of_turn: str | None) -> list[int]:
-    stored = (folder.config.section("text_config") | folder.config | folder.generation_config).get("eos_token_id")
-    candidates = [*(stored if isinstance(stored, list) else [stored]), tokenizer and tokenizer.pretrained.eos_token_id]
-    if tokenizer and end_of_turn:
-        candidates.append(tokenizer.backend.token_to_id(end_of_turn))
-    return [checks.integer("eos_token_id", token) for token in candidates if token is not None]
 
 
 def _cache_salt(prompt: Prompt) -> bytes:

@@ -16,7 +16,7 @@ from meshserve.model.checkpoints.text_files import read_json_object, read_text
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.frontend.inputs.conversation import parts_of, with_markers
 from meshserve.serving.frontend.inputs.tokenizer_files import VOCABULARY_FILES, load_pretrained
-from meshserve.serving.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
+from meshserve.serving.protocol.errors import RequestError, context_overflow
 
 MAX_CHARACTERS = 16 << 20
 # A byte-level vocabulary spells printable bytes as themselves, and the others as the characters from 256 up.
@@ -42,9 +42,11 @@ class Tokenizer:
         # A SentencePiece token loses its leading space at the start of a text, so output is decoded after this one.
         self.lead_token_id: int = self.backend.encode("a", add_special_tokens=False).ids[-1]
         self._lead_length = len(self.backend.decode([self.lead_token_id]))
-        self.special_ids = {
-            number for number, token in self.backend.get_added_tokens_decoder().items() if token.special
-        }
+        word = self.backend.encode("a a", add_special_tokens=False).ids[-1:]
+        self.drops_first_space = self.backend.decode(word) != self.decode(word)
+        added = self.backend.get_added_tokens_decoder()
+        self.special_tokens = {token.content: number for number, token in added.items() if token.special}
+        self.special_ids = set(self.special_tokens.values())
         self.token_text = functools.cache(lambda token_id: self.decode([token_id]))
 
     @classmethod
@@ -69,7 +71,7 @@ class Tokenizer:
         """Tokenizes a text. One that is too long to fit in `max_tokens` by its length alone is refused first."""
         if max_tokens and len(text) > max_tokens and len(text) > max_tokens * self._longest_token:
             message = f"the prompt has {len(text):,} characters, too many for max_model_len of {max_tokens:,}"
-            raise RequestError(message, "prompt", CONTEXT_LENGTH_EXCEEDED)
+            raise context_overflow(message, max_tokens, "prompt")
         return self.encode_all([text], add_special_tokens=add_special_tokens)[0].ids
 
     def encode_all(self, inputs: Sequence[str | tuple[str, str]], *, add_special_tokens: bool) -> list[Encoding]:

@@ -1,1 +1,1 @@
-"""Turns sampled token ids into what users get back: text, logprobs and tool calls."""
+"""Turns sampled token ids into what users get back: text and logprobs."""

@@ -4,24 +4,37 @@ from collections.abc import Sequence
 
 from meshserve.serving.frontend.inputs.tokenizer import Tokenizer
 from meshserve.serving.frontend.outputs.detokenizer import Detokenizer
+from meshserve.serving.frontend.outputs.special_tokens import placeholders
 from meshserve.serving.frontend.outputs.stop_strings import StopStrings
+from meshserve.serving.frontend.parsers.reply_format import OutputParser, ReplyFormat
 from meshserve.serving.protocol.engine_messages import TokenLogprobs, TokenRequest, TokenUpdate
+from meshserve.serving.protocol.events import merged
 from meshserve.serving.protocol.outputs import CompletionOutput, Logprob
 
 
 class Completion:
-    """One sample's output in progress: it detokenizes, applies stop strings and sums logprobs."""
+    """One sample's output in progress: it detokenizes, applies stop strings, parses a reply and sums logprobs."""
 
-    def __init__(self, index: int, request: TokenRequest, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, index: int, request: TokenRequest, tokenizer: Tokenizer | None, reply: ReplyFormat | None = None
+    ) -> None:
+        params = request.params
         self._index = index
         self._request = request
-        self._params = request.params
-        self._tokenizer = tokenizer
-        skip_special = request.params.skip_special_tokens
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, skip_special_tokens=skip_special)
-        self._stops = StopStrings(request.params.stop or (), keep_stop=request.params.include_stop_str_in_output)
+        self._params = params
+        self._tokenizer = tokenizer if params.detokenize else None
+        skips_special = params.skip_special_tokens
+        self._detokenizer = self._tokenizer and Detokenizer(self._tokenizer, skip_special_tokens=skips_special)
+        markers = reply.markers if reply else ()
+        self._placeholders = placeholders(tokenizer if skips_special else None, tuple(params.stop or ()), markers)
+        self._stops = StopStrings(list(self._placeholders.stops), keep_stop=params.include_stop_str_in_output)
+        has_grammar = bool(params.structured_outputs)
+        self._parser = OutputParser(reply, has_grammar=has_grammar) if reply else None
+        # SentencePiece begins a text with a space that is no part of it. A grammar counts that space.
+        self._drops_space = bool(reply and reply.starts_message and tokenizer and tokenizer.drops_first_space)
+        self._drops_space &= not has_grammar
         self._generated = 0
-        self._cumulative_logprob = None if request.params.logprobs is None else 0.0
+        self._cumulative_logprob = None if params.logprobs is None else 0.0
 
     def add(self, update: TokenUpdate) -> CompletionOutput:
         """The delta that a new token makes."""
@@ -33,14 +46,19 @@ class Completion:
         text = ""
         if self._detokenizer:
             if self._params.include_stop_str_in_output or not stopped_by_token:
-                text = self._detokenizer.add(update.token_id)
+                placeholder = self._placeholders.by_token_id.get(update.token_id)
+                text = self._detokenizer.add(update.token_id) + (placeholder or "")
             if finish_reason:
                 text += self._detokenizer.flush()
+        if self._drops_space and text:
+            self._drops_space = False
+            text = text.removeprefix(" ")
 
         stop_reason: int | str | None
         text, stop_reason = self._stops.add(text, may_stop=self._generated > self._params.min_tokens)
         if stop_reason is not None:
             finish_reason = "stop"
+            stop_reason = self._placeholders.stops[stop_reason]
         elif finish_reason:
             text += self._stops.flush()
             if stopped_by_token and update.token_id in (self._params.stop_token_ids or ()):
@@ -50,15 +68,28 @@ class Completion:
         if update.logprobs and self._cumulative_logprob is not None:
             self._cumulative_logprob += update.logprobs.logprob
             logprobs = [logprob_entry(update.logprobs, self._tokenizer)]
-        return CompletionOutput(
-            self._index, text, [update.token_id], self._cumulative_logprob, logprobs, finish_reason, stop_reason
-        )
+        return self._delta(text, [update.token_id], logprobs, finish_reason, stop_reason)
 
     def end(self, finish_reason: str) -> CompletionOutput:
         """The last delta of a sample that ends without a token, with the text that was held back."""
         text = self._stops.flush() + (self._detokenizer.flush() if self._detokenizer else "")
-        logprobs: list[dict[int, Logprob]] | None = None if self._cumulative_logprob is None else []
-        return CompletionOutput(self._index, text, [], self._cumulative_logprob, logprobs, finish_reason)
+        return self._delta(text, [], None if self._cumulative_logprob is None else [], finish_reason, None)
+
+    def _delta(
+        self,
+        text: str,
+        token_ids: list[int],
+        logprobs: list[dict[int, Logprob]] | None,
+        finish_reason: str | None,
+        stop_reason: int | str | None,
+    ) -> CompletionOutput:
+        parsed = text
+        if self._placeholders.showing:
+            parsed = text.translate(self._placeholders.showing)
+            text = text.translate(self._placeholders.hiding)
+        events = self._parser.feed(parsed, token_ids, finish_reason is not None) if self._parser else None
+        total = self._cumulative_logprob
+        return CompletionOutput(self._index, text, token_ids, total, logprobs, finish_reason, stop_reason, events)
 
 
 def logprob_entry(logprobs: TokenLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
@@ -73,6 +104,8 @@ def logprob_entry(logprobs: TokenLogprobs, tokenizer: Tokenizer | None) -> dict[
 
 def join(deltas: Sequence[CompletionOutput]) -> CompletionOutput:
     last = deltas[-1]
+    if len(deltas) == 1 and len(last.events or ()) < 2:
+        return last
     return CompletionOutput(
         index=last.index,
         text="".join(delta.text for delta in deltas),
@@ -81,4 +114,5 @@ def join(deltas: Sequence[CompletionOutput]) -> CompletionOutput:
         logprobs=None if last.logprobs is None else [entry for delta in deltas for entry in delta.logprobs or ()],
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,
+        events=None if last.events is None else merged(event for delta in deltas for event in delta.events or ()),
     )

@@ -1,8 +1,10 @@
 """One prompt's samples in progress, between the engine's updates and the caller's results."""
 
 import copy
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -10,20 +12,30 @@ from meshserve.serving.frontend.inputs.requests import Prompt
 from meshserve.serving.frontend.inputs.tokenizer import Tokenizer
 from meshserve.serving.frontend.outputs.completion import Completion, join, logprob_entry
 from meshserve.serving.protocol.engine_messages import TokenRequest, TokenUpdate
-from meshserve.serving.protocol.outputs import CompletionOutput, Logprob, RequestOutput
+from meshserve.serving.protocol.outputs import CompletionOutput, Logprob, RequestOutput, RequestStateStats
+from meshserve.serving.protocol.sampling_params import SamplingParams
 
 
 class Generation:
     """One prompt's samples in progress. One thread may add to it while another takes from it."""
 
     def __init__(
-        self, request_id: str, prompt: Prompt, requests: list[TokenRequest], tokenizer: Tokenizer | None
+        self,
+        request_id: str,
+        prompt: Prompt,
+        requests: list[TokenRequest],
+        tokenizer: Tokenizer | None,
+        params: SamplingParams | None = None,
     ) -> None:
         self.request_id = request_id
         self.requests = requests
         self.prompt = prompt
-        self._tokenizer = tokenizer
-        self._open = {request.id: Completion(index, request, tokenizer) for index, request in enumerate(requests)}
+        self.params = params or requests[0].params
+        self.lora_request: Any = None
+        # The first sample's, once it has been submitted.
+        self.stats: RequestStateStats | None = None
+        self._tokenizer = tokenizer if self.params.detokenize else None
+        self._open = {each.id: Completion(index, each, tokenizer, prompt.reply) for index, each in enumerate(requests)}
         self._deltas: deque[CompletionOutput] = deque()
         self._finishes_taken = 0
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
@@ -35,14 +47,21 @@ class Generation:
         self._error: Exception | None = None
         self._wake: Callable[[Generation], object] = lambda _: None
         self._streaming = False
+        # Another thread may abort it.
+        self._adding = threading.Lock()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
 
     def listen(self, wake: Callable[["Generation"], object], *, streaming: bool) -> None:
         """`wake` is called when there is something to take: any delta if streaming, or else the whole result."""
         self._wake = wake
-        self._streaming = streaming
+        # `best_of` has nothing to show until all its samples can be ranked.
+        self._streaming = streaming and len(self.requests) == self.params.n
 
-    def add(self, update: TokenUpdate) -> bool:
-        """Takes in a token from the engine, and returns whether its sample has finished."""
+    def add(self, update: TokenUpdate, on_finish: Callable[[int, str], object]) -> bool:
+        """Takes in a token, and returns whether its sample has finished. `on_finish` hears so before the listener."""
         if update.cached_tokens and update.request_id == self.requests[0].id:
             self.cached_tokens = update.cached_tokens
         self.pooled = update.pooled
@@ -52,14 +71,20 @@ class Generation:
                 *(logprob_entry(logprobs, self._tokenizer) for logprobs in update.prompt_logprobs),
             ]
             self._awaits_prompt_logprobs = False
-        delta = self._open[update.request_id].add(update)
-        self._add_delta(update.request_id, delta)
+        with self._adding:
+            if not (completion := self._open.get(update.request_id)):
+                return False
+            delta = completion.add(update)
+            if delta.finish_reason:
+                on_finish(update.request_id, delta.finish_reason)
+            self._add_delta(update.request_id, delta)
         return delta.finished()
 
     def abort(self) -> None:
         """Ends the unfinished samples with what they have."""
-        for request_id, completion in list(self._open.items()):
-            self._add_delta(request_id, completion.end("abort"))
+        with self._adding:
+            for request_id, completion in list(self._open.items()):
+                self._add_delta(request_id, completion.end("abort"))
 
     def fail(self, error: Exception) -> None:
         self._error = error
@@ -83,9 +108,26 @@ class Generation:
         prompt_logprobs = self._prompt_logprobs
         self._prompt_logprobs = None
         finished = self._finishes_taken == len(self.requests)
-        text = self.prompt.text
-        token_ids = self.prompt.token_ids
-        return RequestOutput(self.request_id, text, token_ids, prompt_logprobs, outputs, finished, self.cached_tokens)
+        return RequestOutput(
+            self.request_id,
+            self.prompt.text,
+            self.prompt.token_ids,
+            prompt_logprobs,
+            self._best(outputs) if len(self.requests) > self.params.n else outputs,
+            finished,
+            self.cached_tokens,
+            self.stats,
+            self.lora_request,
+        )
+
+    def _best(self, outputs: list[CompletionOutput]) -> list[CompletionOutput]:
+        """The `n` likeliest of `best_of` samples."""
+        best = sorted(outputs, key=lambda output: -(output.cumulative_logprob or 0))[: self.params.n]
+        for index, output in enumerate(best):
+            output.index = index
+            if self.params.logprobs is None:
+                output.logprobs = None
+        return best
 
     def _add_delta(self, request_id: int, delta: CompletionOutput) -> None:
         self._deltas.append(delta)

@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import jsonschema
 import openai
 import pytest
@@ -49,6 +50,26 @@ def test_sixteen_threads_all_get_valid_json_and_no_size_compiles_anything(server
             jsonschema.validate(answer, SCHEMA)
     assert server.log.count("Compiling jit") == compiles > 0
     wait_until_idle(client)
+
+
+def test_the_responses_and_messages_apis_take_images(server, api):
+    url = data_url(as_file(picture(20, 30)))
+    text = {"type": "text", "text": "What?"}
+    expected = ask(api, [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, text]}])
+
+    content = [{"type": "input_image", "image_url": url}, text | {"type": "input_text"}]
+    response = api.responses.create(input=[{"role": "user", "content": content}], temperature=0, max_output_tokens=5)
+    assert (response.output_text, response.usage.input_tokens) == (
+        expected.choices[0].message.content,
+        expected.usage.prompt_tokens,
+    )
+
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}}
+    with anthropic.Anthropic(base_url=server.url, api_key="unused") as other:
+        message = other.messages.create(
+            model="", messages=[{"role": "user", "content": [image, text]}], max_tokens=5, extra_body={"temperature": 0}
+        )
+    assert message.content[0].text == response.output_text
 
 
 def test_grpc_takes_images_as_bytes(client):

@@ -1,5 +1,6 @@
 """Command lines as people wrote them for vLLM."""
 
+import re
 import shlex
 
 import pytest
@@ -7,6 +8,9 @@ import pytest
 from meshserve.serving.cli.commands.serve import read_configs
 from meshserve.serving.cli.parser import parse
 from meshserve.serving.config.engine import EngineConfig
+from meshserve.serving.config.options import flag
+from meshserve.serving.config.vllm_arguments import IGNORED, UNSUPPORTED
+from tests.servers import ROOT
 
 
 def configs(line):
@@ -45,7 +49,7 @@ def test_each_spelling_of_the_limit_on_images(spelling):
         ("--lora-modules a=b", "--lora-modules needs --enable-lora"),
         ("--enable-lora --lora-modules a", "each of --lora-modules must be NAME=PATH, not 'a'"),
         ("--cpu-offload-gb 4", "--cpu-offload-gb .* is not supported"),
-        ("-q awq", "quantization must be one of"),
+        ("-q bitsandbytes", "quantization must be one of"),
         ("--api-key ''", "the API key is empty"),
         ("--api-key a ' '", "the API key is empty"),
         ("--ssl-certfile ''", "--ssl-certfile is empty"),
@@ -75,3 +79,49 @@ def test_a_misspelt_flag_does_not_show_its_value(capsys):
     error = capsys.readouterr().err
     assert "unrecognized arguments: --apikey --api-kye" in error
     assert "hunter2" not in error
+
+
+def test_values_that_only_tune_vllm_start():
+    engine, server = configs(
+        "a/b --block-size 256 --num-gpu-blocks-override 10 --kv-cache-dtype bfloat16 "
+        "--attention-config.backend FLASHINFER "
+        "--convert none --logprobs-mode raw_logprobs --enable-force-include-usage --load-format mistral -cc.level=3 "
+        "--structured-outputs-config.reasoning_parser=qwen3 --spec-method ngram --spec-tokens 3 "
+        "--no-enable-prompt-embeds"
+    )
+    assert (engine.block_size, engine.num_gpu_blocks_override, engine.fp8_cache) == (64, 40, False)
+    assert (engine.load_format, engine.reasoning_parser, engine.speculation.num_speculative_tokens) == (
+        "auto",
+        "qwen3",
+        3,
+    )
+    assert server.enable_force_include_usage
+
+
+def test_every_problem_is_reported_at_once(capsys):
+    with pytest.raises(SystemExit):
+        configs("a/b --nope --uds s --logprobs-mode raw_logits --dtype int4 --reasoning-parser other --headless")
+    error = capsys.readouterr().err
+    for text in (
+        "arguments: --nope",
+        "put a proxy",
+        "--logprobs-mode",
+        "dtype must",
+        "reasoning_parser must",
+        "--node-rank",
+    ):
+        assert text in error[error.index("error:") :]
+
+
+def test_vllms_variables_are_honoured_or_get_a_notice(monkeypatch, caplog):
+    variables = {"VLLM_ENABLE_RESPONSES_API_STORE": "0", "VLLM_MAX_TOKENIZE_TOKENS": "9", "VLLM_USE_V1": "1"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    _, server = configs("a/b --enable-log-requests --disable-log-requests")
+    assert (server.max_stored_response_bytes, server.max_tokenize_tokens, server.enable_log_requests) == (0, 9, False)
+    assert caplog.messages == ["Ignoring vLLM variables that have no effect in meshserve: VLLM_USE_V1"]
+
+
+def test_the_docs_list_every_flag_that_is_ignored_or_refused():
+    listed = set(re.findall(r"--[\w-]+", (ROOT / "docs" / "from-vllm.md").read_text()))
+    assert sorted(set(map(flag, (*IGNORED, *UNSUPPORTED))) - listed) == []

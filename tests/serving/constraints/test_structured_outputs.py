@@ -66,6 +66,34 @@ def test_each_kind_of_structure(llm, structure, pattern):
     assert all(re.fullmatch(pattern, output.text) for output in result.outputs)
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": False},
+        {
+            "type": "object",
+            "propertyNames": {"enum": ["a"]},
+            "additionalProperties": {"type": "null"},
+            "required": ["a"],
+        },
+        {"type": "array", "uniqueItems": False, "maxItems": 1, "items": {"anyOf": [{"not": {}}, {"type": "null"}]}},
+        {"type": "string", "format": "password", "maxLength": 2},
+        {"type": "object", "properties": {"not": {"const": 1}}, "required": ["not"], "additionalProperties": False},
+        {
+            "type": "object",
+            "properties": {f"p{n}": {"type": "null"} for n in range(520)},
+            "additionalProperties": False,
+        },
+    ],
+    ids=["record", "enum keys", "zod's optional", "a format", "a keyword as a name", "520 optional properties"],
+)
+def test_schemas_as_libraries_write_them(llm, schema):
+    for output in llm.generate("a", shaped(settings={"n": 4, "seed": 0}, json=schema, disable_any_whitespace=True))[
+        0
+    ].outputs:
+        jsonschema.validate(json.loads(output.text), schema)
+
+
 def test_whitespace_is_bounded_even_for_a_model_that_wants_nothing_else(llm):
     spaces = dict.fromkeys(llm.get_tokenizer().encode(" ", add_special_tokens=False), 100)
     schema = {"type": "array", "maxItems": 0, "x-guidance": {"whitespace_pattern": " +"}}

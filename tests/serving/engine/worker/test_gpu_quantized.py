@@ -140,7 +140,6 @@ def test_a_decode_step_in_awq_moves_a_third_of_bfloat16s_bytes():
     moved = sum(census.bytes_moved(launch, compiled("llama")["indexed"]) for launch in launches("llama", "decode"))
     # A step in bfloat16 must read at least these.
     in_bfloat16 = 2 * sum(2 * count for count in compiled("llama")["code_bytes"])
-    print(moved / in_bfloat16, compiled("llama")["layer_bytes"] / in_bfloat16)
     assert compiled("llama")["layer_bytes"] < 0.265 * in_bfloat16
     assert compiled("llama")["layer_bytes"] < moved < 0.34 * in_bfloat16
 
@@ -149,8 +148,6 @@ def test_a_decode_step_in_awq_moves_a_third_of_bfloat16s_bytes():
 @pytest.mark.xdist_group("quantized llama, W8A8")
 @pytest.mark.parametrize("step", SIZES)
 def test_w8a8_multiplies_its_weights_as_they_are_stored(step):
-    for each in readers_of_codes("llama, W8A8", step):
-        print(each.line[:500])
     assert len(readers_of_codes("llama, W8A8", step)) == LLAMA.matmuls
     assert copies_of_weights("llama, W8A8", step) == []
 

@@ -8,6 +8,7 @@ from meshserve import SamplingParams
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving.frontend.inputs.tokenizer import Tokenizer
 from meshserve.serving.frontend.outputs.completion import Completion, join
+from meshserve.serving.frontend.parsers.reply_format import ReplyFormat
 from meshserve.serving.protocol.engine_messages import TokenRequest, TokenUpdate
 from tests.tiny_models import EOS, VOCAB_SIZE
 
@@ -20,9 +21,9 @@ def tokenizer(request, tiny_model):
     return Tokenizer(ModelFolder(str(tiny_model(request.param))))
 
 
-def complete(tokenizer, prompt, token_ids, last_reason="length", **options):
+def complete(tokenizer, prompt, token_ids, last_reason="length", reply=None, **options):
     request = TokenRequest(0, prompt, SamplingParams(**options), 0, len(token_ids), frozenset([EOS]))
-    completion = Completion(0, request, tokenizer)
+    completion = Completion(0, request, tokenizer, reply)
     pieces = []
     for number, token in enumerate(token_ids, start=1):
         pieces.append(
@@ -97,3 +98,16 @@ def test_stop_strings_wait_for_min_tokens(tokenizer):
 
 def test_a_token_reads_with_its_leading_space(tokenizer):
     assert [tokenizer.decode([token]) for token in [*continuation(tokenizer, "a", " b")[1], EOS]] == [" b", "</s>"]
+
+
+@pytest.mark.parametrize(("stop", "text", "reason"), [("<eot>", " b", "stop"), ("<eot> c", " b a", "length")])
+def test_a_stop_string_sees_special_tokens_that_the_text_leaves_out(tokenizer, stop, text, reason):
+    prompt, (b, a) = continuation(tokenizer, "a", " b a")
+    output = join(complete(tokenizer, prompt, [b, tokenizer.special_tokens["<eot>"], a], stop=stop))
+    assert (output.text, output.finish_reason, output.stop_reason) == (text, reason, stop if reason == "stop" else None)
+
+
+def test_a_chats_reply_begins_as_the_tokenizer_begins_a_text(tokenizer):
+    prompt, token_ids = continuation(tokenizer, "a", " b a")
+    assert join(complete(tokenizer, prompt, token_ids, reply=ReplyFormat())).text == tokenizer.backend.decode(token_ids)
+    assert join(complete(tokenizer, prompt, token_ids, reply=ReplyFormat(starts_message=False))).text == " b a"

@@ -5,23 +5,26 @@ import itertools
 import logging
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from meshserve.serving.api.overview import engine_summary
+from meshserve.serving.api.python.beam_search import BeamSearchOutput, BeamSearchParams, beam_search
+from meshserve.serving.api.python.llm_engine import LLMEngine, ReadPrompt
+from meshserve.serving.api.python.overview import engine_summary
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.config.tuning import TuningSettings
-from meshserve.serving.frontend.engine_client import EngineClient
-from meshserve.serving.frontend.inputs.adapters import AdapterCache, LoRARequest
+from meshserve.serving.frontend.inputs.adapters import LoRARequest
+from meshserve.serving.frontend.inputs.chat import ChatOptions
 from meshserve.serving.frontend.inputs.requests import Prompt
 from meshserve.serving.frontend.outputs.generation import Generation
 from meshserve.serving.frontend.pooling import PoolingCall, PoolingRequest
 from meshserve.serving.protocol.engine_messages import NewWeights, Trace
 from meshserve.serving.protocol.errors import RequestError, error_param
+from meshserve.serving.protocol.metrics import Metric
 from meshserve.serving.protocol.outputs import RequestOutput
 from meshserve.serving.protocol.pooling import (
     ClassificationOutput,
@@ -31,15 +34,15 @@ from meshserve.serving.protocol.pooling import (
     PoolingRequestOutput,
     ScoringOutput,
 )
+from meshserve.serving.protocol.prompts import PromptType
 from meshserve.serving.protocol.sampling_params import SamplingParams
 from meshserve.serving.tuning.examples import Examples, read_examples
 from meshserve.serving.util import checks
-from meshserve.serving.util.console import progress_bar, show_logs
+from meshserve.serving.util.console import progress_bar
 from meshserve.serving.util.tables import ShownAsTable
 
 logger = logging.getLogger(__name__)
 
-PromptType = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
@@ -52,17 +55,15 @@ class LLM(ShownAsTable):
     """
 
     def __init__(self, model: str | os.PathLike[str], **engine_arguments: Any) -> None:
-        show_logs()
-        config = EngineConfig.from_arguments({"model": model, **engine_arguments})
-        if config.node_rank:
-            raise ValueError("an LLM is always rank 0; on the other hosts, run `meshserve serve` with --node-rank")
-        self._client = EngineClient(config, config.open_folder())
-        self._client.wait_until_ready()
+        self.llm_engine = LLMEngine(EngineConfig.from_arguments({"model": model, **engine_arguments}))
+        self._client = self.llm_engine._client
         self._builder = self._client.builder
-        self._request_numbers = itertools.count()
-        self._adapters = AdapterCache(config, self._builder.info)
-        # Also runs when the LLM is collected or the interpreter exits.
-        self._close = weakref.finalize(self, self._client.close, "this LLM has been closed")
+        self._request_ids = map(str, itertools.count())
+
+    @classmethod
+    def from_engine_args(cls, engine_args: Any) -> Self:
+        """Starts the model that an `EngineArgs` describes."""
+        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -73,7 +74,7 @@ class LLM(ShownAsTable):
         lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Completes the prompts as one batch, and returns their results in order."""
-        generations = self._prepare(_prompts(prompts), self._builder.prompt, sampling_params, lora_request)
+        generations = self._prepare(_prompts(prompts), self.llm_engine._read_prompt, sampling_params, lora_request)
         return self._run_to_end(generations, use_tqdm)
 
     def chat(
@@ -88,8 +89,9 @@ class LLM(ShownAsTable):
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_content_format: str = "auto",
     ) -> list[RequestOutput]:
-        """Answers one conversation, or several as one batch."""
+        """Answers one conversation, or several as one batch. The content's format always follows the template."""
         options = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,
@@ -97,9 +99,7 @@ class LLM(ShownAsTable):
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        generations = self._prepare(
-            _conversations(messages), lambda c: self._builder.chat(c, **options), sampling_params, lora_request
-        )
+        generations = self._prepare(_conversations(messages), self._chat_reader(options), sampling_params, lora_request)
         return self._run_to_end(generations, use_tqdm)
 
     def stream(
@@ -115,10 +115,26 @@ class LLM(ShownAsTable):
         """
         listed = _prompts(prompts)
         if listed and isinstance(listed[0], Mapping) and "role" in listed[0]:
-            generations = self._prepare([listed], self._builder.chat, sampling_params, lora_request)
+            generations = self._prepare([listed], self._chat_reader({}), sampling_params, lora_request)
         else:
-            generations = self._prepare(listed, self._builder.prompt, sampling_params, lora_request)
+            generations = self._prepare(listed, self.llm_engine._read_prompt, sampling_params, lora_request)
         return self._client.generate(generations, streaming=True)
+
+    def beam_search(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        params: BeamSearchParams,
+        lora_request: Adapters = None,
+        use_tqdm: bool = False,
+    ) -> list[BeamSearchOutput]:
+        """Finds each prompt's likeliest continuations. `use_tqdm` shows a bar for each token."""
+
+        def generate(beams: list[Prompt], one_token: SamplingParams) -> list[RequestOutput]:
+            generations = [self._client.prepare(next(self._request_ids), beam, one_token) for beam in beams]
+            return self._run_to_end(generations, use_tqdm)
+
+        checked = self._prepare(_prompts(prompts), self.llm_engine._read_prompt, SamplingParams(), lora_request)
+        return beam_search([generation.prompt for generation in checked], params, self._builder, generate)
 
     def embed(
         self,
@@ -201,7 +217,15 @@ class LLM(ShownAsTable):
 
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer."""
-        return self._builder.require_tokenizer().pretrained
+        return self.llm_engine.get_tokenizer()
+
+    def get_metrics(self) -> list[Metric]:
+        """The present values of the metrics that a server has."""
+        return self.llm_engine.get_metrics()
+
+    def reset_prefix_cache(self) -> bool:
+        """Forgets every cached prefix."""
+        return self.llm_engine.reset_prefix_cache()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses: the defaults, changed by generation_config.json."""
@@ -225,7 +249,7 @@ class LLM(ShownAsTable):
 
     def close(self) -> None:
         """Frees the devices. Calls that are still running raise EngineError."""
-        self._close()
+        self.llm_engine.shutdown()
 
     def __enter__(self) -> Self:
         return self
@@ -239,23 +263,17 @@ class LLM(ShownAsTable):
     def _rows(self) -> dict[str, str]:
         return engine_summary(self._builder.config, self._builder.info, self._client.load)
 
-    def _prepare(
-        self, inputs: list[Any], read: Callable[[Any], Prompt], params: Params, lora_request: Adapters
-    ) -> list[Generation]:
-        """Makes a generation for each input, so that all are checked before any runs."""
-        params = self.get_default_sampling_params() if params is None else params
-        each = _for_each(inputs, "sampling_params", params)
-        adapters = self._adapters.get_all(_for_each(inputs, "lora_request", lora_request))
-        generations = []
-        for number, (item, item_params, adapter) in enumerate(zip(inputs, each, adapters, strict=True)):
-            try:
-                prompt = read(item)._replace(adapter=adapter)
-                generations.append(self._client.prepare(str(next(self._request_numbers)), prompt, item_params))
-            except ValueError as error:
-                cause = RequestError.of(error)
-                message = f"prompt {number}: {cause}" if len(inputs) > 1 else str(cause)
-                raise RequestError(message, cause.param, cause.code) from None
-        return generations
+    def _prepare(self, inputs: list[Any], read: ReadPrompt, params: Params, lora_request: Adapters) -> list[Generation]:
+        each = _for_each(inputs, "sampling_params", self.get_default_sampling_params() if params is None else params)
+        request_ids = list(itertools.islice(self._request_ids, len(inputs)))
+        adapters = _for_each(inputs, "lora_request", lora_request)
+        return self.llm_engine._prepare_all(request_ids, inputs, read, each, adapters)
+
+    def _chat_reader(self, template_options: Mapping[str, Any]) -> ReadPrompt:
+        # As in vLLM, `text` is nothing but the structure that was asked for, unless a reasoning parser is named.
+        is_named = bool(self._builder.config.reasoning_parser)
+        options = ChatOptions(template_options=template_options, reasons_before_grammar=is_named)
+        return lambda messages, keep_last: self._builder.chat(messages, options, keep_last)
 
     def _pooling(
         self, params: PoolingParams | None, truncate_prompt_tokens: int | None, tokenization: Mapping[str, Any] | None
@@ -263,7 +281,7 @@ class LLM(ShownAsTable):
         truncate_prompt_tokens = _truncation(tokenization) or truncate_prompt_tokens
         if truncate_prompt_tokens is not None and isinstance(params, PoolingParams | None):
             params = replace(params or PoolingParams(), truncate_prompt_tokens=truncate_prompt_tokens)
-        return PoolingRequest(self._builder, params, lambda: str(next(self._request_numbers)))
+        return PoolingRequest(self._builder, params, self._request_ids.__next__)
 
     def _pool(self, call: PoolingCall[Output], use_tqdm: bool) -> list[PoolingRequestOutput[Output]]:
         with (

@@ -1,0 +1,1 @@
+"""vLLM's Python API. `LLM` and `AsyncLLM` each stand on an `LLMEngine`."""
