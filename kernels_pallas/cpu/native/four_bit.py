@@ -19,7 +19,7 @@ _PACKED_PARTS = "codes", "scale", "zero_point"
 
 @dataclass(frozen=True)
 class NativeFourBitMatmul:
-    """A `FourBitMatmul` that widens codes in registers. It does not round the activations, and sums in float32."""
+    """A `FourBitMatmul` that widens codes in registers. Its results are as precise as float32's."""
 
     name: str
 

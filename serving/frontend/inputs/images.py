@@ -108,7 +108,8 @@ def _opened(source: Any) -> Image.Image:
 
 
 def _check_size(width: int, height: int) -> None:
-    if not 0 < width * height <= (most := environment.lowered(MAX_PIXELS, "VLLM_MAX_IMAGE_PIXELS")):
+    most = environment.lowered(MAX_PIXELS, "VLLM_MAX_IMAGE_PIXELS")
+    if not 0 < width * height <= most:
         raise RequestError(f"it is {width:,} x {height:,}, and must have from 1 to {most:,} pixels")
     if max(width, height) > MAX_ASPECT * min(width, height):
         raise RequestError(f"it is {width:,} x {height:,}, and one side may be at most {MAX_ASPECT} times the other")

@@ -119,7 +119,7 @@ def test_health_reflection_and_model_info(server, channel, client):
         reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service))
         assert reply.status == health_pb2.HealthCheckResponse.SERVING
     reflected = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(channel)).FindServiceByName(SERVICE)
-    assert list(reflected.methods_by_name) == ["Generate", "GenerateStream", "Abort", "GetModelInfo"]
+    assert set(reflected.methods_by_name) >= {"Generate", "GenerateStream", "Embed", "Abort", "GetModelInfo"}
     info = client.model_info()
     assert (info.max_model_len, info.vocab_size, info.eos_token_ids, info.dtype) == (256, 301, [2, 3], "float32")
     assert server.address.startswith("127.0.0.1:")

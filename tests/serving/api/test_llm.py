@@ -277,7 +277,7 @@ def test_meaningless_vllm_arguments_get_one_notice(open_llm, caplog):
 
 
 def test_a_missing_feature_is_an_error_only_if_it_is_asked_for():
-    neutral = {"quantization": None, "kv_cache_dtype": "auto", "pipeline_parallel_size": 1, "task": "generate"}
+    neutral = {"quantization": None, "kv_cache_dtype": "auto", "cpu_offload_gb": 0, "logits_processors": []}
     assert EngineConfig.from_arguments({"model": "any", **neutral}) == EngineConfig(model="any")
     with pytest.raises(ValueError, match="cpu_offload_gb=4 is not supported"):
         LLM("any", cpu_offload_gb=4)

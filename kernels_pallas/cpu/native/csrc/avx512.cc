@@ -32,6 +32,14 @@ ALWAYS_INLINE Floats DotPairs(Floats sum, Floats a, Floats b) {
   return sum;
 }
 
+bool HasDotBytes() { return __builtin_cpu_supports("avx512vnni"); }
+
+// Adds to each lane the dot product of its four unsigned bytes with the four signed ones of `b`.
+ALWAYS_INLINE Ints DotBytes(Ints sum, Words a, uint32_t b) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b - Words{}));
+  return sum;
+}
+
 #include "tile.inc"
 #include "panels.inc"
 #include "lora.inc"

@@ -42,6 +42,8 @@ ALWAYS_INLINE Floats FromCode(Words bits) {
 
 bool HasDotPairs() { return false; }
 Floats DotPairs(Floats sum, Floats, Floats) { __builtin_unreachable(); }
+bool HasDotBytes() { return false; }
+Ints DotBytes(Ints, Words, uint32_t) { __builtin_unreachable(); }
 
 #include "tile.inc"
 #include "panels.inc"

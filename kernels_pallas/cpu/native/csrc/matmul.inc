@@ -114,11 +114,12 @@ void Transpose(const float* from, int64_t columns, float* to) {
 }
 
 // Transposes a tile of x into the scratch, so that the microkernel reads it as one stream too.
-void PackTile(const Matmul& matmul, int64_t first_row, int64_t height) {
+void PackTile(const Matmul& matmul, const Block& block, int64_t tile) {
+  const int64_t first_row = block.first_row + block.tiles.First(tile);
   const int64_t inputs = matmul.weights.inputs;
   const float* from = matmul.x + first_row * inputs;
   float* to = matmul.scratch + first_row * inputs;
-  WithRows(height, [&]<int Rows>() {
+  WithRows(block.tiles.Height(tile), [&]<int Rows>() {
     if (!MultipliesPairs(matmul)) return Transpose<Rows>(from, inputs, to);
     std::vector<float> pairs(Rows * inputs / 2);
     for (size_t i = 0; i < pairs.size(); ++i) {
@@ -160,16 +161,16 @@ std::vector<Block> CutIntoBlocks(const Matmul& matmul) {
   return blocks;
 }
 
-// Packs x, and then calls `multiply(block, first_output)` for each panel of each block.
-template <typename Function>
-void ForEachPanel(const Matmul& matmul, int64_t matrix_bytes, const Function& multiply) {
+// Calls `pack(matmul, block, tile)` for each tile of x, and then `multiply(block, first_output)` for each panel.
+template <typename Pack, typename Function>
+void ForEachPanel(const Matmul& matmul, int64_t matrix_bytes, const Pack& pack, const Function& multiply) {
   std::vector<Block> blocks = CutIntoBlocks(matmul);
   int64_t tiles = 0;
   for (const Block& block : blocks) tiles = std::max<int64_t>(tiles, std::max<int64_t>(block.tiles.count, block.adapted.size()));
   ParallelFor(blocks.size() * tiles, [&](int64_t task) {
     Block& block = blocks[task / tiles];
     const int64_t tile = task % tiles;
-    if (tile < block.tiles.count) PackTile(matmul, block.first_row + block.tiles.First(tile), block.tiles.Height(tile));
+    if (tile < block.tiles.count) pack(matmul, block, tile);
     const int64_t inputs = matmul.weights.inputs;
     if (tile < std::ssize(block.adapted)) Shrink(matmul.lora, matmul.x + block.first_row * inputs, inputs, block.adapted[tile]);
   });
@@ -181,7 +182,7 @@ void ForEachPanel(const Matmul& matmul, int64_t matrix_bytes, const Function& mu
 
 void Multiply(const Matmul& matmul) {
   WithWeightType(matmul.weights.format, [&]<typename T>(T*) {
-    ForEachPanel(matmul, matmul.weights.outputs * matmul.weights.inputs * sizeof(T),
+    ForEachPanel(matmul, matmul.weights.outputs * matmul.weights.inputs * sizeof(T), PackTile,
                  [&](const Block& block, int64_t first_output) { MultiplyPanel<T>(matmul, block, first_output); });
   });
 }

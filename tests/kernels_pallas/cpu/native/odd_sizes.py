@@ -19,11 +19,13 @@ from meshserve.kernels_pallas.attention.cases import marked_case, random_store_c
 from meshserve.kernels_pallas.attention.interface import AttentionParams
 from meshserve.kernels_pallas.cpu.native import library
 from meshserve.kernels_pallas.cpu.native.attention import NativeAttention
+from meshserve.kernels_pallas.cpu.native.four_bit import NativeFourBitMatmul
 from meshserve.kernels_pallas.cpu.native.matmul import NativeMatmul
 from meshserve.kernels_pallas.cpu.native.memory import lazy_zeros
 from meshserve.kernels_pallas.fp8.interface import FP8
 from meshserve.kernels_pallas.grouped.cases import grouped_error, random_grouped_case
 from meshserve.kernels_pallas.packed_matmul import LORA_ALIGNMENT, PackedLoRA
+from meshserve.kernels_pallas.self_check.four_bit import FourBitShape, four_bit_checks
 from meshserve.kernels_pallas.self_check.native import pack_and_multiply
 from meshserve.sharding.mesh import build_mesh, sharding
 
@@ -56,6 +58,13 @@ def check_bfloat16_inputs():
     np.testing.assert_allclose(
         multiply(*case).astype(np.float32), multiply(case.x.astype(np.float32), *case[1:]), rtol=2**-8, atol=1e-3
     )
+
+
+def check_four_bit(group_size, scale_type, has_zero_points, is_fp4):
+    for experts in (None, 5):
+        kind = group_size, scale_type, has_zero_points, is_fp4
+        shape = FourBitShape(96, 3 * group_size, *kind, np.float32, 30, experts, expert_parallel=True)
+        assert max(check.measure() for check in four_bit_checks(NativeFourBitMatmul("native"), shape)) < 1e-5, kind
 
 
 def check_lora(widths, inputs, rank, rows):
@@ -138,6 +147,8 @@ def main():
         check_matmul(dtype, *weight)
     for dtype, heads in itertools.product(DTYPES, HEADS):
         check_attention(dtype, *heads)
+    check_four_bit(8, np.float16, has_zero_points=True, is_fp4=False)
+    check_four_bit(32, np.uint8, has_zero_points=False, is_fp4=True)
     check_bfloat16_inputs()
     check_lora([1], inputs=1, rank=1, rows=1)
     check_lora([45, 3, 70], inputs=51, rank=13, rows=131)

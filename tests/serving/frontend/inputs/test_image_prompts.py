@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from meshserve import SamplingParams
+from meshserve.serving.frontend.inputs.chat import ChatOptions
 from tests.pictures import as_file, data_url, image_chat, picture
 from tests.references.compare import assert_matches, prompt_of, reference_cases, run_cases
 from tests.tiny_models import BOS
@@ -105,7 +106,9 @@ def test_phi3_visions_numbered_placeholders(open_llm):
         builder = llm._builder
         urls = [data_url(as_file(image)) for image in (WIDE, TALL)]
         assert llm.get_tokenizer().convert_tokens_to_ids("<|end|>") in builder.eos_token_ids
-        assert builder.chat(image_chat(*urls, text="Hi")).text.startswith("<s>user: <|image_1|>\n<|image_2|>\nHi")
+        assert builder.chat(image_chat(*urls, text="Hi"), ChatOptions()).text.startswith(
+            "<s>user: <|image_1|>\n<|image_2|>\nHi"
+        )
         assert builder.chat(image_chat(*urls, text="Hi <|image_1|>")).text.startswith(
             "<s>user: <|image_2|>\nHi <|image_1|>"
         )

@@ -1,13 +1,16 @@
-"""Measures a model's perplexity on a text file, as it is stored, with FP8 weights, and with an FP8 cache.
+"""Measures a model's perplexity on a text file, as it is stored, with FP8 weights or an FP8 cache, and in int4.
 
-python scripts/fp8_perplexity.py MODEL TEXT_FILE
+python scripts/perplexity.py MODEL TEXT_FILE
 """
 
 import argparse
 import math
+import tempfile
 from pathlib import Path
 
 from meshserve import LLM, SamplingParams
+from meshserve.serving.cli.conversion import convert
+from meshserve.serving.config.engine import EngineConfig
 
 WINDOW = 512
 
@@ -37,6 +40,10 @@ def main() -> None:
     for setting in ("quantization", "kv_cache_dtype"):
         fp8, _ = perplexity(arguments.model, text, **{setting: "fp8"})
         print(f"{setting}=fp8: {fp8:.3f} ({fp8 / plain - 1:+.2%})")
+    with tempfile.TemporaryDirectory() as folder:
+        convert(EngineConfig(model=arguments.model), Path(folder, "int4"), overwrite=False, quantize="int4")
+        int4, _ = perplexity(f"{folder}/int4", text)
+    print(f"convert --quantize int4: {int4:.3f} ({int4 / plain - 1:+.2%})")
 
 
 if __name__ == "__main__":
