@@ -113,14 +113,14 @@ def test_convert_keeps_an_mtp_head_and_plan_counts_it(open_llm, with_head, tmp_p
         drafts = record_drafts(llm)
         llm.generate({"prompt_token_ids": case["prompt"]}, SamplingParams(temperature=0, max_tokens=6))
     assert drafts[0][2] == case["drafts"][str(drafts[0][1])]
-    plain, drafting = (
-        plan_report(
-            EngineConfig(model=ROOT / "scripts/deepseek-v3", tensor_parallel_size=8, speculative_config=each), "h200"
-        )
-        for each in (None, config)
-    )
-    # It is one more layer of the 61, of which three are small.
-    assert drafting.weight_bytes / plain.weight_bytes == pytest.approx(1 + 1 / 58, abs=0.003)
+
+    def weight_bytes(layers, **arguments):
+        changes = {"num_hidden_layers": layers}
+        config = EngineConfig(model=ROOT / "scripts/deepseek-v3", hf_overrides=changes, **arguments)
+        return plan_report(config, "h200").weight_bytes
+
+    # It is one more layer of experts.
+    assert weight_bytes(4, speculative_config=config) == pytest.approx(weight_bytes(5), rel=0.01)
 
 
 def test_a_head_for_another_model_is_refused(open_llm, with_head):
