@@ -89,6 +89,10 @@ def _is_the_bases(table: str, copy: np.ndarray, base: ModelFolder, readers: Read
     if not (name := next(named, None)) or tuple(tensors[name].shape) != copy.shape:
         return False
     original = read_whole(tensors[name], readers)
+    if original.dtype == np.int8 and (scale := tensors.get(f"{name}_scale")):
+        # The base's table has been rounded to steps of this size.
+        step = read_whole(scale, readers).astype(np.float32).reshape(len(original), -1)
+        return step.shape[1] == 1 and bool((np.abs(original * step - copy.astype(np.float32)) <= step).all())
     return np.array_equal(original.astype(copy.dtype), copy)
 
 

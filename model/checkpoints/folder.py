@@ -132,7 +132,8 @@ class ModelFolder:
                 logger.warning("%s has been edited, damaged or removed since it was converted.", self.path / name)
 
     def _locate(self, model: str, revision: str | None, download_dir: str | None) -> None:
-        if re.search(r"(\.gguf|-gguf(:\w+)?)$", model, re.IGNORECASE) and not self.has("config.json"):
+        is_gguf = re.search(r"(\.gguf|-gguf(:\w+)?)$", model, re.IGNORECASE) or any(self.path.glob("*.gguf"))
+        if is_gguf and not self.has("config.json"):
             raise ValueError(f"{model} is in GGUF, which is not supported; use the model's safetensors release")
         if self.path.is_file():
             raise ValueError(f"{model} is a file; give the folder that holds the model")

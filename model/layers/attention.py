@@ -92,8 +92,13 @@ class SelfAttention(HasCacheScales, nnx.Module):
             # Left fused: split here, q, k and v would each be copied on the way into the kernel.
             qkv = [self.qkv_proj(x, adapters=batch.adapters).reshape(len(x), -1, self.head_dim)]
         else:
-            qkv, gate = self._project(x, batch.adapters)
-            qkv = list(map(self.scaled, qkv, ("k_scale", "k_scale", "v_scale"), (1, -1, -1)))
+            (queries, keys, values), gate = self._project(x, batch.adapters)
+            # Keys and values are cached divided by their scales, and the queries make up for the keys'.
+            qkv = [
+                self.scaled(queries, "k_scale"),
+                self.scaled(keys, "k_scale", -1),
+                self.scaled(values, "v_scale", -1),
+            ]
 
         def attend(
             qkv: list[Array], cache: KVPages, sinks: Sinks, rotation: Rotation, batch: Batch

@@ -86,7 +86,11 @@ class Architecture:
 
     def open_checkpoint(self, folder: ModelFolder, load_format: str, readers: Readers) -> Checkpoint:
         if not (pooler := self.config.pooler):
-            return self.unpack(open_checkpoint(folder, load_format, readers))
+            checkpoint = open_checkpoint(folder, load_format, readers)
+            head = self.config.draft_head
+            if isinstance(head, MtpConfig) and checkpoint.tensors.keys().isdisjoint(head.stored_names("fc.weight")):
+                raise ValueError(f"{folder.path} was saved without its MTP head; use another release or method")
+            return self.unpack(checkpoint)
         # Before any weight is downloaded.
         token_ids = label_token_ids(pooler, folder)
         head_names = self.stored_names(
@@ -182,10 +186,10 @@ class Architecture:
             scheme = None if _is_vision(path) else self.quantization.expected_for(module)
         if not scheme:
             return None
-        # A token table can be looked up only if it has a byte for each entry, and a scale for each row.
-        is_plain = scheme.codes_per_byte == 1 and scheme.tables[0].block is None
-        fills_bytes = layer.inputs.stored_size % scheme.codes_per_byte == 0
-        return scheme if (is_plain if isinstance(layer, Embedding) else fills_bytes) else None
+        if isinstance(layer, Embedding):
+            # A token table can be looked up only if it has a byte for each entry, and a scale for each row.
+            return scheme if scheme.codes_per_byte == 1 and scheme.tables[0].block is None else None
+        return None if layer.inputs.stored_size % scheme.codes_per_byte else scheme
 
 
 def _with_expert_alignment(config: DecoderConfig, alignment: int) -> DecoderConfig:

@@ -1,6 +1,7 @@
 """Converts any checkpoint that loads to meshserve's own format, a few tensors at a time."""
 
 import json
+import logging
 import math
 import shutil
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ from meshserve.model.quantization.config import OWN_QUANTIZATIONS
 from meshserve.model.quantization.stored import widened
 from meshserve.sharding.mesh import abstract_mesh
 
+logger = logging.getLogger(__name__)
+
 # Tensors are saved together up to this size, since each save has a fixed cost.
 _BATCH_BYTES = 64 << 20
 
@@ -42,7 +45,10 @@ class Conversion:
         """`quantization` is fp8, which leaves a quantized model as it is, or int4, which quantizes it anew."""
         self._folder = folder
         self._dtype = dtype
-        self._quantization = None if quantization == "fp8" and architecture.quantization else quantization
+        self._quantization = quantization
+        if quantization == "fp8" and architecture.quantization:
+            logger.warning("The model is already quantized, and stays in %s.", architecture.quantization.formats)
+            self._quantization = None
         if (mtp := architecture.mtp) and checkpoint.tensors.keys() & mtp.stored_names("fc.weight"):
             architecture = architecture.with_draft_head(mtp)
         if self._quantization:

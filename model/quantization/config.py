@@ -102,6 +102,7 @@ def read_quantization(stored: Any) -> Quantization:
     # Some releases of ModelOpt and of bitsandbytes do not name themselves.
     signs = {"quant_algo": "modelopt", "load_in_4bit": "bitsandbytes", "load_in_8bit": "bitsandbytes"}
     method = stored.get("quant_method") or next((method for key, method in signs.items() if key in stored), None)
+    method = "modelopt" if method == "modelopt_fp4" else method
     if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f"quantization {method!r} is not supported; {_REMEDY}")
     try:
@@ -185,6 +186,9 @@ def _compressed_tensors(stored: _Stored) -> Quantization:
     named = []
     for group in (stored.get("config_groups") or {}).values():
         if group["weights"]:
+            packing = group.get("format") or stored.get("format")
+            if group["weights"]["num_bits"] == 4 and packing in ("int-quantized", "naive-quantized"):
+                raise _unsupported(f"compressed-tensors with unpacked 4-bit weights ({packing}, as in W4A8)")
             scheme = _compressed_scheme(group["weights"], group.get("input_activations") or {})
             targets = _names(group, "targets")
             default = default or (scheme if "Linear" in targets else None)

@@ -61,8 +61,9 @@ class FourBitScheme:
 
     def as_stored(self, tensors: Mapping[str, StoredTensor], module: str) -> Self:
         scale = tensors.get(f"{module}.weight_scale")
-        is_known = scale and scale.dtype in FLOAT_TYPES and not self.is_fp4
-        return replace(self, scale_dtype=scale.dtype) if scale and is_known else self
+        if scale and scale.dtype in FLOAT_TYPES and not self.is_fp4:
+            return replace(self, scale_dtype=scale.dtype)
+        return self
 
     def declare(self, plain: Linear) -> "FourBitLinear":
         return FourBitLinear(plain, self)

@@ -95,9 +95,19 @@ def _awq_codes(words: np.ndarray) -> np.ndarray:
 
 def _gptq(module: _Module, zero_point_offset: int) -> None:
     module.put_codes(_as_bytes(view(module.take("qweight", _WORD), np.transpose)))
-    # Without act-order it only numbers the groups in turn.
-    module.discard("g_idx")
+    if groups := module.discard("g_idx"):
+        scales = module.take("scales")
+        module.put("scales", DerivedTensor((scales, groups), _if_in_order, scales.shape, scales.dtype))
     _transposed_tables(module, _IN_ORDER, zero_point_offset)
+
+
+def _if_in_order(scales: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """The scales, once each input's group is known to follow the one before."""
+    if (np.diff(groups) < 0).any():
+        raise ValueError(
+            "the weights are GPTQ with act-order (desc_act), which is not supported, whatever their config says"
+        )
+    return scales
 
 
 def _transposed_tables(module: _Module, order: np.ndarray, zero_point_offset: int) -> None:
@@ -127,7 +137,8 @@ def _compressed_tensors(module: _Module) -> None:
 
 def _nibbles_of_columns(words: np.ndarray, order: np.ndarray = _IN_ORDER, offset: int = 0) -> np.ndarray:
     """Unpacks words that each hold eight rows."""
-    nibbles = (words[:, None] >> (4 * order.astype(np.int32))[:, None]) + offset & 15
+    shifted = words[:, None] >> (4 * order.astype(np.int32))[:, None]
+    nibbles = (shifted + offset) & 15
     return nibbles.astype(BYTE).reshape(-1, words.shape[1])
 
 

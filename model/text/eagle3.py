@@ -63,13 +63,11 @@ def read_config(stored: StoredConfig, model: DecoderConfig) -> Eagle3Config:
     stored.require("use_aux_hidden_state", True)
     stored.require("quantization_config")
     layer = stored.section("transformer_layer_config") or stored
-    layer.require("model_type", "llama", "qwen2", "qwen3")
+    layer.require("model_type", "llama", "qwen2", "qwen3", "qwen3_moe")
     layer.require("num_hidden_layers", 1)
     layer.require("layer_types", ["full_attention"])
     own = llama.read_config(StoredConfig(layer | {"num_hidden_layers": 1}))
-    kind = layer.get("model_type")
-    biases = {"qkv_bias": True} if kind == "qwen2" else {}
-    own = own.with_mixers(input_size=2 * own.hidden_size, qk_norm=kind == "qwen3", **biases)
+    own = own.with_mixers(input_size=2 * own.hidden_size)
     trained_for = stored.size("target_hidden_size", default=own.hidden_size), own.vocab_size
     if trained_for != (model.hidden_size, model.vocab_size):
         sizes = "a hidden size of {:,} and {:,} tokens".format
@@ -99,10 +97,8 @@ class Eagle3Head(DraftHead):
         hidden = unsplit(own.hidden_size)
         features = unsplit(len(config.tapped_layers) * decoder.hidden_size)
         self.input_norm = RMSNorm(features, own.norm_eps, placement) if config.norm_before_fc else None
-        self.fc_norm = nnx.List(
-            RMSNorm(unsplit(decoder.hidden_size), own.norm_eps, placement)
-            for _ in config.tapped_layers * config.fc_norm
-        )
+        normed_taps = config.tapped_layers if config.fc_norm else ()
+        self.fc_norm = nnx.List(RMSNorm(unsplit(decoder.hidden_size), own.norm_eps, placement) for _ in normed_taps)
         self.fc = Linear(features, hidden, placement)
         self.layer = DecoderLayer(own.layers[0], own, placement)
         self.layer.hidden_norm = hidden_norm(own, placement)

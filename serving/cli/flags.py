@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 import re
@@ -129,6 +130,8 @@ def normalized(
     end = words.index("--") if "--" in words else len(words)
     flags = [word if word in keep else _with_dashes(word) for word in words[:end]]
     flags = _undotted(flags)
+    # With no value it asks for the stored token, which is the default.
+    flags = [word for word, after in itertools.pairwise([*flags, "-"]) if (word, after[:1]) != ("--hf-token", "-")]
     flags = [part for word in flags for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
     if flags.count("--config") > 1:
         raise ValueError("--config takes one file, and is given twice")
@@ -165,7 +168,8 @@ def _undotted(words: list[str]) -> list[str]:
         fields = objects.setdefault(dotted[1].replace("_", "-"), {})
         value = next(remaining, "") if dotted[3] is None else dotted[3]
         for parent in parents:
-            fields = fields.setdefault(parent, {})
+            if not isinstance(fields := fields.setdefault(parent, {}), dict):
+                raise ValueError(f"{word} sets a field of {parent}, which has been given another value")
         with contextlib.suppress(ValueError):
             value = json.loads(value)
         fields[key] = value

@@ -179,6 +179,10 @@ class EngineConfig:
         if isinstance(self.structured_outputs_config, dict):
             self.reasoning_parser = self.reasoning_parser or self.structured_outputs_config.get("reasoning_parser")
         self.reasoning_parser = self.reasoning_parser or None
+        if self.quantization == "None":
+            self.quantization = None
+        if self.quantization == "int4":
+            raise ValueError("int4 is not made while loading; run `meshserve convert --quantize int4` first")
         if re.search("flash|attn|attention|mla|xformers|triton|sdpa", str(self.attention_backend).lower()):
             self.attention_backend = "auto"
         if str(self.load_format).lower() in _OTHER_LOADERS:

@@ -45,7 +45,12 @@ class SpeculativeConfig:
             settings["method"] = "mtp"
         method = settings.get("method", "draft_model")
         checks.one_of("the method in speculative_config", method, ("ngram", "draft_model", "eagle3", "mtp"))
-        if isinstance(model := settings.get("model"), str | os.PathLike) != (method in ("draft_model", "eagle3")):
+        model = settings.get("model")
+        if method in ("ngram", "mtp") and model is not None:
+            raise ValueError(f'the method {method} takes no "model" in speculative_config; leave one of them out')
+        if method == "eagle3" and model is None:
+            raise ValueError('the method eagle3 needs its head as the "model" in speculative_config')
+        if method not in ("ngram", "mtp") and not isinstance(model, str | os.PathLike):
             raise ValueError('speculative_config needs either "method": "ngram" or "mtp", or a draft as its "model"')
         checks.boolean("backoff in speculative_config", settings.get("backoff", True))
         if model == "":

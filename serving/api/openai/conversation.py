@@ -8,7 +8,7 @@ from meshserve.serving.api.service import SCHEMAS, Service, pool_for_messages
 from meshserve.serving.config.server import ServerConfig
 from meshserve.serving.frontend.engine_client import EngineClient
 from meshserve.serving.frontend.inputs.chat import ChatOptions, template_variables
-from meshserve.serving.frontend.inputs.requests import RawPrompt, RequestBuilder
+from meshserve.serving.frontend.inputs.requests import Prompt, RawPrompt, RequestBuilder
 from meshserve.serving.frontend.outputs.generation import Generation
 from meshserve.serving.protocol.errors import RequestError, error_param
 
@@ -51,9 +51,20 @@ class ConversationHandler(RequestHandler):
             field_names["structured_outputs"] = "tools"
         params = self._params(client, field_names, {"max_tokens": None}, rendered.reply, **overrides)
         with error_param(self.messages_field):
-            keep_last = builder.keep_last(body.truncate_prompt_tokens, params.max_tokens)
-            prompt = builder.prompt(rendered, add_special_tokens=bool(body.add_special_tokens), keep_last=keep_last)
+            prompt = self._prompt(builder, rendered, params.max_tokens)
         return [self._generation(client, prompt, overrides["max_tokens"])]
+
+    def _prompt(self, builder: RequestBuilder, rendered: RawPrompt, max_tokens: int | None) -> Prompt:
+        special = bool(self._request.add_special_tokens)
+        cut = self._request.truncate_prompt_tokens
+        if self.max_tokens_must_fit or cut != -1:
+            return builder.prompt(rendered, add_special_tokens=special, keep_last=builder.keep_last(cut, max_tokens))
+        # The limit may well be more than the whole context. So only a prompt that does not fit is cut.
+        longest = builder.info.max_model_len
+        prompt = builder.prompt(rendered, add_special_tokens=special, keep_last=longest)
+        if len(prompt.token_ids) < longest:
+            return prompt
+        return builder.checked(prompt, longest - min(max_tokens or longest, max(longest // 4, 1)))
 
 
 def render(

@@ -77,7 +77,7 @@ class AsyncLLM:
     def get_num_unfinished_requests(self) -> int:
         return self._engine.get_num_unfinished_requests()
 
-    async def reset_prefix_cache(self) -> bool:
+    async def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         return await asyncio.to_thread(self._engine.reset_prefix_cache)
 
     async def check_health(self) -> None:

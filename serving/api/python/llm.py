@@ -223,7 +223,7 @@ class LLM(ShownAsTable):
         """The present values of the metrics that a server has."""
         return self.llm_engine.get_metrics()
 
-    def reset_prefix_cache(self) -> bool:
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         """Forgets every cached prefix."""
         return self.llm_engine.reset_prefix_cache()
 

@@ -107,7 +107,7 @@ class LLMEngine:
         """The model's transformers tokenizer."""
         return self._builder.require_tokenizer().pretrained
 
-    def reset_prefix_cache(self) -> bool:
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         """Forgets every cached prefix. Requests that are running are computed again, so it always returns True."""
         self._client.call(ResetPrefixCache()).result()
         return True

@@ -76,7 +76,7 @@ class WeightUpdates:
             raise ValueError(
                 f"{folder.path / 'config.json'} describes another model, with other {', '.join(differing)}"
             )
-        return ours.open_checkpoint(folder, "auto", readers)
+        return ours.with_draft_head(None).open_checkpoint(folder, "auto", readers)
 
 
 def _without_draft_head(model: Decoder) -> Decoder:

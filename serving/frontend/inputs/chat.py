@@ -87,7 +87,7 @@ class ChatRenderer:
         # Whoever names a parser for such a template describes the tools in their own words.
         if use.tools and not (self._named_tools or traits.shows_tools):
             messages = history.with_tools_described(messages, use.tools, example)
-        messages = history.fitted(messages, template, traits, example)
+        messages = history.fitted(messages, template, traits, example, has_tools=bool(use.tools))
         text = self._tokenizer.render_chat(messages, self._image_marker, tools=_shown(use, traits), **variables)
 
         reasoning = self._named_reasoning or registry.reasoning_format_in(template)

@@ -1,16 +1,18 @@
 """Checks chat messages, and puts them in one form: a content is text, or a list of parts if it has images."""
 
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from meshserve.serving.frontend.parsers.json_text import parsed
+from meshserve.serving.frontend.parsers.json_text import dumped, parsed
 from meshserve.serving.protocol.errors import RequestError, error_param
 from meshserve.serving.util import checks
 
 Message = dict[str, Any]
 # The key for a call's arguments that are not a JSON object.
 UNPARSED = "unparsed_arguments"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class ImageUrl(NamedTuple):
@@ -83,7 +85,11 @@ def _message(name: str, message: Any) -> dict[str, Any]:
 def arguments_object(text: str) -> dict[str, Any]:
     """A call's arguments as an object. Any that are not one, as when `max_tokens` cut them off, are kept as text."""
     value = parsed(text.strip() or "{}", text)
-    return value if isinstance(value, dict) else {} if value is None else {UNPARSED: text}
+    if value is None:
+        return {}
+    # An escape can spell half a character, which no tokenizer takes.
+    is_usable = isinstance(value, dict) and not _SURROGATE.search(dumped(value))
+    return value if is_usable else {UNPARSED: text}
 
 
 def _tool_call(name: str, call: Any) -> dict[str, Any]:

@@ -17,12 +17,18 @@ from meshserve.serving.frontend.inputs.tools import function_of
 _FILLER = "..."
 
 
-def fitted(messages: list[Message], template: str, traits: TemplateTraits, call_example: str) -> list[Message]:
+def fitted(
+    messages: list[Message], template: str, traits: TemplateTraits, call_example: str, *, has_tools: bool = False
+) -> list[Message]:
     """`call_example` is how to write a call of NAME with ARGUMENTS, if the template has no way of its own."""
     messages = list(map(_with_every_reasoning_key, messages))
     if any("tool_calls" in message for message in messages):
         messages = _fitted_calls(messages, template, traits) if traits.shows_calls else _as_text(messages, call_example)
+    if any(map(_is_empty_turn, messages[:-1])) and not traits.takes_empty_turn:
+        messages = [each | {"content": _FILLER} if _is_empty_turn(each) else each for each in messages]
     messages = _fitted_system(messages, template, traits)
+    if all(message["role"] in ("system", "developer") for message in messages) and traits.needs_user(has_tools):
+        messages.append({"role": "user", "content": _FILLER})
     return messages if _alternates(messages) or not traits.needs_alternation else _alternating(messages)
 
 
@@ -42,9 +48,13 @@ def with_tools_described(messages: list[Message], tools: list[Mapping[str, Any]]
 def _with_every_reasoning_key(message: Message) -> Message:
     if not (reasoning := message.get("reasoning") or message.get("reasoning_content")) or type(reasoning) is not str:
         return message
-    # gpt-oss's template has room for only one of the two before a call.
-    thinking = {} if "tool_calls" in message and message["content"] else {"thinking": reasoning}
-    return {"reasoning": reasoning, "reasoning_content": reasoning} | thinking | message
+    # gpt-oss's template has room for only one of the two before a call. transformers would fill in a missing key.
+    thinking = "" if "tool_calls" in message and message["content"] else reasoning
+    return {"reasoning": reasoning, "reasoning_content": reasoning, "thinking": thinking} | message
+
+
+def _is_empty_turn(message: Message) -> bool:
+    return message["role"] == "assistant" and not (message["content"] or "tool_calls" in message)
 
 
 def _fitted_calls(messages: list[Message], template: str, traits: TemplateTraits) -> list[Message]:

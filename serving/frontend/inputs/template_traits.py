@@ -1,17 +1,21 @@
 """Finds out what a chat template can render, by trying it on small conversations."""
 
 import json
+import logging
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 from meshserve.serving.frontend.inputs.conversation import Message
 
+logger = logging.getLogger(__name__)
+
 _USER = {"role": "user", "content": "a"}
 _ASSISTANT = {"role": "assistant", "content": "b"}
 _SIGN = "zq7sign"
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "c"}}, "required": ["key"]}
-_TOOL = {"type": "function", "function": {"name": "function0", "description": _SIGN, "parameters": _SCHEMA}}
+_FUNCTION = {"name": "function0", "description": "f", "parameters": _SCHEMA}
+_TOOL = {"type": "function", "function": _FUNCTION | {"description": _SIGN}}
 
 
 class TemplateTraits:
@@ -34,6 +38,15 @@ class TemplateTraits:
         return not self._shows([_USER, _USER | {"content": _SIGN}])
 
     @cached_property
+    def takes_empty_turn(self) -> bool:
+        """Such a turn is what `max_tokens` leaves of a reply that it cut off in its reasoning."""
+        return self._shows([_USER, _ASSISTANT | {"content": ""}, _USER | {"content": _SIGN}])
+
+    def needs_user(self, has_tools: bool) -> bool:
+        tools = [{"type": "function", "function": _FUNCTION}] if has_tools else None
+        return not self._shows([{"role": "system", "content": _SIGN}], tools)
+
+    @cached_property
     def shows_tools(self) -> bool:
         return self._shows([_USER], [_TOOL])
 
@@ -48,7 +61,9 @@ class TemplateTraits:
 
     @cached_property
     def shows_calls(self) -> bool:
-        return self._shows_calls(1, self._arguments)
+        if not (shows := self._shows_calls(1, self._arguments)) and self.shows_tools:
+            logger.warning("The chat template fails on earlier tool calls, or drops them, so they are given as text.")
+        return shows
 
     @cached_property
     def takes_several_calls(self) -> bool:
@@ -68,8 +83,7 @@ class TemplateTraits:
         calls = [{"id": f"{id_start}{n}", "type": "function", "function": each} for n, each in enumerate(functions)]
         results = [{"role": "tool", "tool_call_id": call["id"], "content": "e"} for call in calls]
         calling = {"role": "assistant", "content": "", "tool_calls": calls}
-        tool = _TOOL | {"function": {"name": "function0", "description": "f", "parameters": _SCHEMA}}
-        return self._shows([_USER, calling, *results], [tool], count)
+        return self._shows([_USER, calling, *results], [_TOOL | {"function": _FUNCTION}], count)
 
     def _shows(self, messages: list[Any], tools: list[Any] | None = None, times: int = 1) -> bool:
         try:

@@ -87,7 +87,10 @@ class Completion:
         if self._placeholders.showing:
             parsed = text.translate(self._placeholders.showing)
             text = text.translate(self._placeholders.hiding)
-        events = self._parser.feed(parsed, token_ids, finish_reason is not None) if self._parser else None
+        events = None
+        if self._parser:
+            is_cut_off = finish_reason in ("length", "abort")
+            events = self._parser.feed(parsed, token_ids, finish_reason is not None, is_cut_off=is_cut_off)
         total = self._cumulative_logprob
         return CompletionOutput(self._index, text, token_ids, total, logprobs, finish_reason, stop_reason, events)
 

@@ -25,17 +25,22 @@ class ReasoningFormat:
     # What the model must write before its answer.
     answer_start: str = ""
 
-    def read(self, reader: Reader, writer: Writer, *, is_open: bool) -> Reading[None]:
-        """Reads up to the answer. `is_open` says that the prompt has written the first tag."""
+    def read(self, reader: Reader, writer: Writer, *, is_open: bool) -> Reading[bool]:
+        """Reads up to the answer, and returns False if the reply ends first.
+
+        `is_open` says that the prompt has written the first tag.
+        """
         if not ((yield from reader.take_after_space(self.start)) or is_open):
-            return
+            return True
         if writer.splits_reasoning:
-            yield from reader.until(self.end, emit=writer.reasoning)
+            end = yield from reader.until(self.end, emit=writer.reasoning)
             writer.end_reasoning()
             yield from reader.span()
         else:
             writer.text(reader.text[: reader.position])
-            writer.text((yield from reader.until(self.end, emit=writer.text)) or "")
+            end = yield from reader.until(self.end, emit=writer.text)
+            writer.text(end or "")
+        return end is not None
 
 
 @dataclass(frozen=True)

@@ -37,11 +37,12 @@ def _read_from_answer(reader: Reader, writer: Writer) -> Reading[None]:
 
 
 class _Channels(ReasoningFormat):
-    def read(self, reader: Reader, writer: Writer, *, is_open: bool) -> Reading[None]:
+    def read(self, reader: Reader, writer: Writer, *, is_open: bool) -> Reading[bool]:
         if is_open:
             yield from reader.until(*_ENDS, emit=writer.reasoning)
             writer.end_reasoning()
         yield from _read_to_answer(reader, writer)
+        return True
 
 
 REASONING = _Channels(

@@ -31,7 +31,9 @@ def _read_call(reader: Reader, writer: Writer, *closers: str) -> Reading[bool]:
         if not ((key in _KEYS or is_written) and (yield from reader.take_after_space(":"))):
             return is_written
         yield from reader.span()
-        if key in _ARGUMENT_KEYS and _has_name(fields) and not is_written and (yield from reader.peek()) == "{":
+        # An object with no tags and an unlisted name may yet turn out to be a plain answer.
+        is_call = _has_name(fields) and (closers or fields["name"] in (writer.schemas or ()))
+        if key in _ARGUMENT_KEYS and is_call and not is_written and (yield from reader.peek()) == "{":
             writer.call(fields["name"])
             yield from copy_value(reader, writer.arguments, *closers)
             is_written = True

@@ -56,6 +56,7 @@ class OutputParser:
     def __init__(self, reply: ReplyFormat, *, has_grammar: bool) -> None:
         self._reply = reply
         self._reader = Reader()
+        self._is_cut_off = False
         self._writer = Writer(
             reply.functions or None, splits_reasoning=reply.splits_reasoning, parallel_calls=reply.parallel_calls
         )
@@ -65,12 +66,13 @@ class OutputParser:
             reasoning = None
         self._reading = self._read(reasoning) if reasoning or reply.functions else None
 
-    def feed(self, text: str, token_ids: list[int], last: bool) -> list[Event]:
+    def feed(self, text: str, token_ids: list[int], last: bool, *, is_cut_off: bool = False) -> list[Event]:
         """Takes more text and the tokens that made it, and returns the events that are now certain."""
         if self._reading is None:
             return [Text(text)] if text else []
         self._reader.text += text
         self._reader.ended = last
+        self._is_cut_off = is_cut_off
         self._writer.tokens += len(token_ids)
         next(self._reading, None)
         events = self._writer.events
@@ -81,8 +83,14 @@ class OutputParser:
         reply = self._reply
         reader = self._reader
         writer = self._writer
-        if reasoning:
+        tools = harmony.TOOLS if reasoning is harmony.REASONING else reply.tools
+        has_answer = not reasoning or (
             yield from reasoning.read(reader, writer, is_open=reply.thinking is Thinking.STARTED)
+        )
+        if not (has_answer or self._is_cut_off) and reply.tools:
+            # The model has ended its turn without closing its reasoning, so it meant the calls there.
+            starts = [reader.text.find(opener) for opener in reply.tools.openers]
+            reader.position = min((start for start in starts if start >= 0), default=reader.position)
         if reply.names_function:
             # Unless the reply was cut off in its reasoning.
             if (yield from reader.peek()):
@@ -90,7 +98,7 @@ class OutputParser:
                 yield from reader.until(emit=writer.arguments)
         elif reply.requires_call:
             yield from json_calls.LLAMA.read(reader, writer)
-        elif tools := harmony.TOOLS if reasoning is harmony.REASONING else reply.tools:
+        elif tools:
             yield from tools.read(reader, writer)
         else:
             yield from read_text(reader, writer)

@@ -56,10 +56,11 @@ def around_answer(answer: str, reply: ReplyFormat, special_ids: Mapping[str, int
     if reasoning:
         first, *others = literal(reasoning.end)
         rules.append(f"thought: TEXT? {first}" if first.startswith("<") else f"thought[lazy]: /(?s:.*)/ {first}")
-        thought = " ".join(["thought", *others, *["BREAK?"] * (not reasoning.answer_start)])
+        gap = [] if reasoning.answer_start else ["BREAK?"]
+        thought = " ".join(["thought", *others, *gap])
         if reply.thinking is Thinking.MAY_START:
             # GLM puts a line break before the tag.
-            thought = f"({'BREAK? ' * (not reasoning.answer_start)}{' '.join(literal(reasoning.start))} {thought})?"
+            thought = " ".join(["(", *gap, *literal(reasoning.start), thought, ")?"])
     outer = "\n".join([f"start: {thought} ({' | '.join(endings)})", *rules])
     first_inner, *other_inner = json.loads(answer)["grammars"] if answer.startswith("{") else [{"lark_grammar": answer}]
     return json.dumps({"grammars": [{"lark_grammar": outer}, first_inner | {"name": "answer"}, *other_inner]})

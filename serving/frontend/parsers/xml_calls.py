@@ -12,6 +12,8 @@ from meshserve.serving.frontend.parsers.writer import Writer
 _START = "<tool_call>"
 _END = "</tool_call>"
 _FUNCTION = "<function="
+# These also end a value whose closing tag the model has left out.
+_AFTER_A_VALUE = "\n<parameter=", "\n</function>"
 _JSON_TYPES = {
     bool: {"boolean"},
     int: {"integer", "number"},
@@ -91,7 +93,8 @@ def _read_qwen(reader: Reader, writer: Writer) -> Reading[bool]:
     while (yield from reader.take_after_space("<parameter=")):
         key, _ = yield from reader.read_until(">")
         yield from reader.take("\n")
-        yield from arguments.read(key, "\n</parameter>", "</parameter>")
+        yield from arguments.read(key, "\n</parameter>", "</parameter>", *_AFTER_A_VALUE)
+        reader.position -= sum(len(tag) for tag in _AFTER_A_VALUE if reader.text.endswith(tag, 0, reader.position))
     if (yield from reader.read_until("</function>", _END))[1]:
         arguments.close()
     yield from reader.take_after_space(_END)

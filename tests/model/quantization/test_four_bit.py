@@ -13,9 +13,11 @@ from meshserve.model.quantization.method import dequantized
 from meshserve.serving.cli.conversion import convert
 from meshserve.serving.cli.plan_report import plan_report
 from meshserve.serving.config.engine import EngineConfig
+from meshserve.serving.frontend.inputs.adapters import read_adapter
 from tests.loading import assert_same_bits, load, logprob_errors
 from tests.quantized_models import QUANTIZED_MODELS
 from tests.references.compare import assert_matches, largest_logprob_error, reference_cases, run_cases, shortened
+from tests.references.tuning import ADAPTERS
 from tests.servers import ROOT
 
 
@@ -118,6 +120,7 @@ def test_an_fp8_cache_uses_the_checkpoints_scales(open_llm, folder):
     [
         ("gptq", {"desc_act": True}, "act-order"),
         ("gptq", {"bits": 3}, "weights in 3 bits"),
+        ("w8a8", {"format": "int-quantized", "config_groups": {"a": {"weights": {"num_bits": 4}}}}, "as in W4A8"),
         ("awq", {"version": "gemv"}, "gemv packing"),
         ("awq", {"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported"),
     ],
@@ -137,3 +140,24 @@ def test_what_is_not_supported_is_refused_before_the_weights_are_looked_for(
 def test_gguf_is_refused_by_its_name(model):
     with pytest.raises(ValueError, match="is in GGUF, which is not supported"):
         LLM(model)
+
+
+def test_act_order_is_refused_even_if_the_config_denies_it(tiny_model, tmp_path):
+    file = shutil.copytree(tiny_model("gptq"), tmp_path / "model") / "model.safetensors"
+    save_file({name: x[::-1].copy() if "g_idx" in name else x for name, x in load_file(file).items()}, file)
+    with pytest.raises(ValueError, match="act-order"):
+        load(file.parent, 1)
+
+
+def test_an_adapters_copy_of_the_table_fits_the_int4_conversion_of_its_base(tiny_model, tmp_path):
+    convert(EngineConfig(model=tiny_model("llama3")), tmp_path / "int4", overwrite=False, quantize="int4")
+    table = load_file(tiny_model("llama3") / "model.safetensors")["model.embed_tokens.weight"].astype(np.float32)
+    file = shutil.copytree(ADAPTERS / "plain", tmp_path / "adapter") / "adapter_model.safetensors"
+
+    def read(copy):
+        save_file(load_file(file) | {"base_model.model.model.embed_tokens.weight": copy}, file)
+        return read_adapter("mine", str(file.parent), EngineConfig(model=tmp_path / "int4"))
+
+    assert read(table).layers
+    with pytest.raises(ValueError, match="not the base model's"):
+        read(table * 1.1)

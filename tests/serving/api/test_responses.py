@@ -124,3 +124,17 @@ def test_the_agents_sdk_finishes_a_tool_loop(scripted, streamed):
 
     agents.set_tracing_disabled(True)
     assert "tool:Low at Oslo." in asyncio.run(run()).final_output
+
+
+def test_truncation_cuts_only_what_does_not_fit_and_leaves_room_to_answer(api):
+    def prompt_length(text, **fields):
+        return api.responses.create(model="tiny", input=text, max_output_tokens=9000, **fields).usage.input_tokens
+
+    assert prompt_length("a" * 3500, truncation="auto") == prompt_length("a" * 3500)
+    assert prompt_length("a" * 9000, truncation="auto") == 4096 * 3 // 4
+
+
+def test_an_assistants_null_content_may_precede_its_call(api):
+    call = {"type": "function_call", "call_id": "1", "name": "tide", "arguments": "{}"}
+    items = [{"role": "user", "content": "[[a]][[PROMPT]]"}, {"role": "assistant", "content": None}, call]
+    assert '"name": "tide"' in api.responses.create(model="tiny", input=items).output_text

@@ -125,3 +125,7 @@ def test_vllms_variables_are_honoured_or_get_a_notice(monkeypatch, caplog):
 def test_the_docs_list_every_flag_that_is_ignored_or_refused():
     listed = set(re.findall(r"--[\w-]+", (ROOT / "docs" / "from-vllm.md").read_text()))
     assert sorted(set(map(flag, (*IGNORED, *UNSUPPORTED))) - listed) == []
+
+
+def test_none_and_a_bare_hf_token_mean_the_default():
+    assert configs("a/b --quantization None --hf-token")[0] == EngineConfig(model="a/b")

@@ -103,15 +103,15 @@ def _messages(items: Iterable[Json]) -> list[Json]:
 
     for number, item in enumerate(items):
         match {"type": "message"} | item:
-            case {"type": "message", "role": "assistant", "content": str() | list() as content}:
-                turn()["content"] += [content] if isinstance(content, str) else content
+            case {"type": "message", "role": "assistant", "content": list(parts)}:
+                turn()["content"] += parts
+            case {"type": "message", "role": "assistant", "content": content}:
+                turn()["content"] += [] if content is None else [content]
             case {"type": "message", "role": role, "content": content}:
                 messages.append({"role": role, "content": content})
             case {"type": "reasoning"}:
-                parts = item.get("content") or item.get("summary")
-                texts = (
-                    [part.get("text") for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
-                )
+                given = item.get("content") or item.get("summary")
+                texts = [it.get("text") for it in given if isinstance(it, dict)] if isinstance(given, list) else []
                 turn()["reasoning"] = "\n".join(map(str, filter(None, [turn()["reasoning"], *texts]))) or None
             case {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}:
                 turn()["tool_calls"].append({"id": call_id, "function": {"name": name, "arguments": arguments}})

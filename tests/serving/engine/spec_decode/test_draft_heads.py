@@ -6,6 +6,7 @@ import json
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from meshserve import SamplingParams, StructuredOutputsParams
 from meshserve.model.layers.batch import PackedBatch
@@ -128,3 +129,19 @@ def test_a_head_for_another_model_is_refused(open_llm, with_head):
         open_llm(speculative_config=with_head("eagle3")[1])
     with pytest.raises(ValueError, match="names no MTP head"):
         open_llm(speculative_config={"method": "deepseek_mtp", "num_speculative_tokens": 1})
+
+
+def test_a_heads_tensors_say_what_it_has_and_lacks(open_llm, tmp_path):
+    folder, config = write_model_with_head("eagle3", tmp_path)
+    file = folder / "head/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"model_type": "qwen2"}))
+    open_llm(folder, speculative_config=config).close()
+    file = folder / "head/model.safetensors"
+    save_file({name: tensor for name, tensor in load_file(file).items() if name != "fc.weight"}, file)
+    with pytest.raises(ValueError, match=r"head/model\.safetensors has no tensor fc\.weight"):
+        open_llm(folder, speculative_config=config)
+    folder, config = write_model_with_head("deepseek_v3", tmp_path / "mtp")
+    file = folder / "model.safetensors"
+    save_file({name: tensor for name, tensor in load_file(file).items() if ".layers.2." not in name}, file)
+    with pytest.raises(ValueError, match="saved without its MTP head"):
+        open_llm(folder, speculative_config=config)

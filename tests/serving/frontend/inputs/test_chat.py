@@ -126,3 +126,23 @@ def test_an_unknown_format_is_warned_of(renderer_for, caplog):
 def test_the_prompts_end_says_whether_the_model_is_thinking(renderer_for, ending, thinking):
     renderer = renderer_for(template("{# </think> #}") + "|assistant" + ending)
     assert render(renderer, [{"role": "user", "content": "<think>"}])[1].thinking is thinking
+
+
+@pytest.mark.parametrize(
+    ("check", "turn"),
+    [
+        ("m.thinking and m.content and m.tool_calls", {"content": "a", "reasoning": "b", "tool_calls": CALLS[:1]}),
+        ("not (m.content or m.tool_calls)", {"content": None, "reasoning": "Cut o"}),
+        ("false", {"tool_calls": [{"id": "a", "function": {"name": "tide", "arguments": '{"at": "\\ud83d"}'}}]}),
+    ],
+    ids=["text between reasoning and a call", "only reasoning", "half a character"],
+)
+def test_a_turn_of_our_own_comes_back(renderer_for, check, turn):
+    renderer = renderer_for(template(check=f"{{{{ raise_exception('refused') if {check} }}}}"))
+    text, _ = render(renderer, [HISTORY[3], {"role": "assistant"} | turn, HISTORY[-1]])
+    assert text.encode().endswith(b"USER4")
+
+
+def test_a_system_message_may_stand_alone(renderer_for):
+    renderer = renderer_for(template("{{ raise_exception('user') if messages[-1].role != 'user' }}{{ tools }}"))
+    assert render(renderer, HISTORY[:1])[0].endswith("SYSTEM|user  ...")

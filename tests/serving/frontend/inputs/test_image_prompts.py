@@ -109,10 +109,10 @@ def test_phi3_visions_numbered_placeholders(open_llm):
         assert builder.chat(image_chat(*urls, text="Hi"), ChatOptions()).text.startswith(
             "<s>user: <|image_1|>\n<|image_2|>\nHi"
         )
-        assert builder.chat(image_chat(*urls, text="Hi <|image_1|>")).text.startswith(
+        assert builder.chat(image_chat(*urls, text="Hi <|image_1|>"), ChatOptions()).text.startswith(
             "<s>user: <|image_2|>\nHi <|image_1|>"
         )
-        assert builder.chat(image_chat(*urls)).token_ids.count(BOS) == 1 + len(urls)
+        assert builder.chat(image_chat(*urls), ChatOptions()).token_ids.count(BOS) == 1 + len(urls)
         prompts = (
             with_images("<|image_2|>a<|image_1|>", [WIDE, TALL]),
             with_images("<|image_1|>a<|image_2|>", [TALL, WIDE]),

@@ -129,6 +129,7 @@ def test_arguments_stream_and_are_not_closed_if_they_are_cut_off(parsers, text):
         ("hermes", "<tool_call>[1]</tool_call>"),
         ("hermes", "a <think>b</think>"),
         ("llama3_json", '{"name": "Ada", "age": 36}'),
+        ("llama3_json", '{"name": "Ada", "parameters": {"x": 1}, "age": 36}'),
         ("llama3_json", f"See {F}"),
         ("llama3_json", "[]"),
         ("llama3_json", " <|py"),
@@ -165,3 +166,15 @@ def test_reasoning_that_the_prompt_began():
 def test_harmonys_preamble_and_answer_are_text():
     text = "<|channel|>commentary<|message|>One. <|end|><|start|>assistant<|channel|>final<|message|>Two."
     assert parse(("openai_gptoss", "openai"), text, tools=None, functions={}) == [Text("One. Two.")]
+
+
+def test_a_call_in_reasoning_that_is_never_closed_counts_unless_the_reply_was_cut_off():
+    text = f"<think>Hm.<tool_call>{G}</tool_call>"
+    assert parse(("qwen3", "hermes"), text)[1:] == [ToolCall(0, None, "g", "{}")]
+    reply = ReplyFormat(reasoning=REASONING_FORMATS["qwen3"], tools=TOOL_FORMATS["hermes"], functions=FUNCTIONS)
+    assert OutputParser(reply, has_grammar=False).feed(text, [0], True, is_cut_off=True) == [Reasoning(text[7:])]
+
+
+def test_qwens_values_may_lack_their_closing_tags():
+    text = "<tool_call>\n<function=f>\n<parameter=a>\nx\n<parameter=b>\ntrue\n</function>\n</tool_call>"
+    assert parse(("qwen3", "qwen3_xml"), text) == [ToolCall(0, None, "f", '{"a": "x", "b": true}')]
