@@ -140,6 +140,7 @@ def test_a_heads_tensors_say_what_it_has_and_lacks(open_llm, tmp_path):
     save_file({name: tensor for name, tensor in load_file(file).items() if name != "fc.weight"}, file)
     with pytest.raises(ValueError, match=r"head/model\.safetensors has no tensor fc\.weight"):
         open_llm(folder, speculative_config=config)
+    (tmp_path / "mtp").mkdir()
     folder, config = write_model_with_head("deepseek_v3", tmp_path / "mtp")
     file = folder / "model.safetensors"
     save_file({name: tensor for name, tensor in load_file(file).items() if ".layers.2." not in name}, file)
