@@ -10,7 +10,7 @@ _ENGINE_ARGS = "meshserve.serving.cli.engine_args"
 # For each path, its names. A bare one is one of the public names, and any other has its module before a colon.
 PATHS = {
     "beam_search": ["BeamSearchOutput", "meshserve.serving.api.python.beam_search:BeamSearchSequence"],
-    "config": ["builtins:dict as PoolerConfig"],
+    "config": ["builtins:dict as KVTransferConfig", "builtins:dict as PoolerConfig"],
     "engine.arg_utils": ["AsyncEngineArgs", "EngineArgs"],
     "engine.async_llm_engine": ["AsyncLLMEngine"],
     "engine.llm_engine": ["LLMEngine"],

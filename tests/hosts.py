@@ -22,15 +22,16 @@ ONE_ROW = "--max-num-seqs", 1, "--max-num-batched-tokens", 32
 class Job(contextlib.ExitStack):
     """Leaving it kills whatever is left."""
 
-    def __init__(self, model, *flags, hosts=2, address="127.0.0.1"):
+    def __init__(self, model, *flags, hosts=2, address="127.0.0.1", program=MESHSERVE):
         super().__init__()
         self.port = unused_port()
         self._model = model
+        self._program = program
         self.hosts = {}
         self._flags = "--nnodes", hosts, "--master-addr", address, "--master-port", self.port, *flags
 
     def start(self, rank, *flags, fault=None, model=None, env=SECRET, prefix=()):
-        program = [sys.executable, "-m", "tests.faults", fault] if fault else MESHSERVE
+        program = [sys.executable, "-m", "tests.faults", fault] if fault else self._program
         flags = *self._flags, "--node-rank", rank, *flags
         self.hosts[rank] = host = Server(model or self._model, *flags, env=env, program=[*prefix, *program])
         self.push(host)

@@ -1,12 +1,15 @@
 """A real server whose model says what its prompt tells it to.
 
 Each [[...]] in a conversation is one of the assistant's turns, in order, and PROMPT in one stands for the whole prompt.
+A prompt with SLOWLY takes 10 ms a token, and one with CRASH ends its process after three tokens.
 A grammar still holds: where it forbids the script's token, the model takes the first that it allows.
 """
 
 import functools
+import os
 import re
 import sys
+import time
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
@@ -54,7 +57,14 @@ class ScriptedRank(rank_process.RankProcess):
             quoted = re.sub(r"\[\[.*?\]\]", "", prompt, flags=re.DOTALL).replace("<", "(").replace(">", ")")
             return tokenizer.encode(reply.replace("PROMPT", quoted), add_special_tokens=False).ids
 
+        @functools.cache
+        def has_word(prompt_ids, word):
+            return word in tokenizer.decode(prompt_ids)
+
         def script(request, position):
+            if has_word(tuple(request.prompt), "CRASH") and position >= len(request.prompt) + 3:
+                os._exit(3)
+            time.sleep(0.01 * has_word(tuple(request.prompt), "SLOWLY"))
             return [*reply_to(tuple(request.prompt))[position - len(request.prompt) :], EOS][0]
 
         runner = ScriptedRunner(Capacity(2048, 16, MAX_MODEL_LEN, 8, 512), script)

@@ -92,13 +92,11 @@ class SelfAttention(HasCacheScales, nnx.Module):
             # Left fused: split here, q, k and v would each be copied on the way into the kernel.
             qkv = [self.qkv_proj(x, adapters=batch.adapters).reshape(len(x), -1, self.head_dim)]
         else:
-            (queries, keys, values), gate = self._project(x, batch.adapters)
+            qkv, gate = self._project(x, batch.adapters)
             # Keys and values are cached divided by their scales, and the queries make up for the keys'.
-            qkv = [
-                self.scaled(queries, "k_scale"),
-                self.scaled(keys, "k_scale", -1),
-                self.scaled(values, "v_scale", -1),
-            ]
+            scales = ("k_scale", 1), ("k_scale", -1), ("v_scale", -1)
+            # A layer that reads another's cache has only queries.
+            qkv = [self.scaled(each, name, power) for each, (name, power) in zip(qkv, scales, strict=False)]
 
         def attend(
             qkv: list[Array], cache: KVPages, sinks: Sinks, rotation: Rotation, batch: Batch

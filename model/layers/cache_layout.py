@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshserve.helpers import cdiv
-from meshserve.model.layers.cache_spec import CacheSpec, LayerCache, PagedSpec, RecurrentState, SharedKV
+from meshserve.model.layers.cache_spec import CacheSpec, FullKV, LayerCache, PagedSpec, RecurrentState, SharedKV
 from meshserve.model.layers.weight import Placement
 
 # Each group costs the scheduler as much as a whole model does.
@@ -44,6 +44,8 @@ class CacheLayout:
     token_size: int
     # Whether no layer of the model is recurrent, so that forgetting tokens is all that going back takes.
     can_roll_back: bool
+    # Whether all paged layers have entries of one shape, so that a page is laid out alike on any mesh.
+    is_uniform: bool
 
     @classmethod
     def of(cls, specs: Sequence[CacheSpec], span: range) -> "CacheLayout":
@@ -79,6 +81,7 @@ class CacheLayout:
             pools=tuple(pools),
             token_size=token_size,
             can_roll_back=not any(isinstance(spec, RecurrentState) for spec in specs),
+            is_uniform=len({(spec.kv_heads, spec.head_dim) for spec in counts if isinstance(spec, FullKV)}) <= 1,
         )
 
     def shapes(self, pages: int, page_size: int, state_slots: int, placement: Placement) -> list[LayerCache]:

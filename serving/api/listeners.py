@@ -17,6 +17,7 @@ from meshserve.model.checkpoints.text_files import read_text
 from meshserve.proto import generate_pb2, generate_pb2_grpc
 from meshserve.serving.api.grpc.service import GenerateService, RequireKey
 from meshserve.serving.api.openai.app import make_app
+from meshserve.serving.api.openai.observer import Observer
 from meshserve.serving.api.service import Service
 from meshserve.serving.config.server import GRPC_PORT, HTTP_PORT, MAX_REQUEST_BYTES, ServerConfig
 
@@ -36,7 +37,7 @@ class HttpListener(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         config = service.config
         settings = uvicorn.Config(
-            make_app(service),
+            Observer(make_app(service), service),
             http="h11",
             ws="none",
             h11_max_incomplete_event_size=config.h11_max_incomplete_event_size,
@@ -95,7 +96,7 @@ class GrpcListener:
             "grpc.server.max_pending_requests": config.max_num_queued_reqs + _BACKLOG,
             "grpc.server.max_pending_requests_hard_limit": config.max_num_queued_reqs + _BACKLOG,
         }
-        self.server = grpc.aio.server(options=list(options.items()), interceptors=[RequireKey(service.keys)])
+        self.server = grpc.aio.server(options=list(options.items()), interceptors=[RequireKey(service)])
         self._checker = health.aio.HealthServicer()
         generate_pb2_grpc.add_GenerateServiceServicer_to_server(GenerateService(service), self.server)
         health_pb2_grpc.add_HealthServicer_to_server(self._checker, self.server)

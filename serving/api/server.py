@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import signal
+import sys
 
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving.api.listeners import GrpcListener, HttpListener
@@ -14,7 +15,7 @@ from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.config.server import ServerConfig
 from meshserve.serving.frontend.engine_client import EngineClient
 from meshserve.serving.frontend.inputs.adapters import read_adapter, require_fit
-from meshserve.serving.protocol.engine_messages import EngineError, EngineInfo, RequestsLost
+from meshserve.serving.protocol.engine_messages import AdaptableWeights, EngineError, EngineInfo, ReplicasServing
 from meshserve.serving.util.progress import COMPILING, LOADING, Status
 
 logger = logging.getLogger(__name__)
@@ -55,14 +56,16 @@ class _Server:
         loop = asyncio.get_running_loop()
         for stop_signal in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(stop_signal, self._stops.put_nowait, stop_signal)
-        client = EngineClient(
+        client = self._client = EngineClient(
             self._config, self._folder, warm=True, loop=loop, on_message=self._on_message, metrics=self._service.metrics
         )
         loop.add_signal_handler(signal.SIGUSR1, client.dump_stacks)
-        with contextlib.closing(client):
+        with contextlib.closing(self._service), contextlib.closing(client):
             await self._grpc.set_health(serving=False)
             await self._grpc.server.start()
-            http, sweeper = map(asyncio.create_task, (self._http.listen(), self._service.drop_stalled_readers()))
+            http = asyncio.create_task(self._http.listen())
+            periodic = self._service.drop_stalled_readers(), self._service.log.throughput(self._service.metrics)
+            background = list(map(asyncio.create_task, periodic))
             logger.info("Listening: %s.", self._addresses)
             engine = asyncio.create_task(self._run_engine(client))
             engine.add_done_callback(self._stops.put_nowait)
@@ -78,7 +81,8 @@ class _Server:
             # Each allows a second for the last responses to be sent.
             self._http.should_exit = True
             await asyncio.gather(http, self._grpc.server.stop(1))
-            sweeper.cancel()
+            for task in background:
+                task.cancel()
             if failed:
                 engine.result()
 
@@ -95,16 +99,20 @@ class _Server:
         match message:
             case RankMessage(0, _, Status(phase)) if phase in _LOAD_PHASES and service.phase in _LOAD_PHASES:
                 service.phase = phase
+            case AdaptableWeights():
+                try:
+                    for name, adapter in service.adapters.items():
+                        require_fit(name, adapter, message)
+                except ValueError as error:
+                    self._client.refuse_start(error)
             case EngineInfo():
-                service.exporter.replicas.set(self._config.data_parallel_size)
-            case RequestsLost():
-                service.exporter.replicas.dec()
+                service.exporter.describe_engine(self._config, message)
+            case ReplicasServing(replicas):
+                service.exporter.replicas.set(replicas)
             case EngineError():
                 self._engine_errors.put_nowait(message)
 
     async def _open(self, client: EngineClient) -> None:
-        for name, adapter in self._service.adapters.items():
-            require_fit(name, adapter, client.builder.info)
         if client.builder.tokenizer and not client.builder.pooling:
             client.builder.chats.warn_of_unknown_tool_format()
         # Reading the vocabulary holds the GIL, so it is done before there is anyone to hold up. If it fails, the
@@ -114,6 +122,8 @@ class _Server:
             _ = client.builder.grammars.tokenizer
         # A full collection would otherwise walk every imported module, pausing all streams.
         gc.freeze()
+        # The loop waits this long for the GIL after each system call, while a thread writes a heavy reply.
+        sys.setswitchinterval(0.001)
         self._service.client = client
         self._service.phase = READY
         await self._grpc.set_health(serving=True)

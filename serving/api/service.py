@@ -4,16 +4,19 @@ import asyncio
 import contextlib
 import logging
 import operator
+import os
 import reprlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sized
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from meshserve.model.adapters.adapter import Adapter
+from meshserve.serving.api.context import current_request
 from meshserve.serving.api.keys import ApiKeys
 from meshserve.serving.api.prometheus import Exporter
 from meshserve.serving.api.request_log import RequestLog
+from meshserve.serving.api.result_stream import ResultStream
 from meshserve.serving.config.server import ServerConfig
 from meshserve.serving.frontend.engine_client import EngineClient
 from meshserve.serving.frontend.inputs.conversation import ImageUrl, images_in, read_conversation
@@ -24,7 +27,6 @@ from meshserve.serving.frontend.outputs.generation import Generation
 from meshserve.serving.frontend.pooling import PoolingCall
 from meshserve.serving.protocol.engine_messages import EngineError
 from meshserve.serving.protocol.errors import NotFound, RequestError
-from meshserve.serving.protocol.outputs import RequestOutput
 from meshserve.serving.protocol.pooling import Output, PoolingRequestOutput
 
 logger = logging.getLogger(__name__)
@@ -33,15 +35,15 @@ STARTING = "starting"
 READY = "ready"
 STOPPING = "stopping"
 FAILED = "failed"
-MAX_REQUEST_ID = 256
-# A chunk costs several times what a token does, so with many streams open, each waits to send a few tokens at once.
-_CHUNKS_A_SECOND = 2000
-_SHORTEST_PAUSE = 0.01
 # Thread pools. Preparing a request that has one of these can be slow, so each holds up only its own kind.
 SCHEMAS = "schemas"
 IMAGES = "images"
 URLS = "urls"
-_THREADS = {SCHEMAS: None, IMAGES: 32, URLS: 256}
+_LONG_PROMPTS = "long-prompts"
+_REPLIES = "replies"
+# A long prompt takes a core and much memory. A heavy reply holds the GIL, which the event loop needs.
+_THREADS = {SCHEMAS: 64, IMAGES: 32, URLS: 256, _LONG_PROMPTS: min(max((os.cpu_count() or 1) // 2, 1), 8), _REPLIES: 2}
+_LONG_BODY_BYTES = 1 << 17
 
 
 def pool_for_messages(messages: list[Any]) -> str | None:
@@ -72,48 +74,6 @@ class QueueUsage(NamedTuple):
         )
 
 
-class ResultStream:
-    """One request's results as they come. Iterating gives each new one, with the number of its prompt."""
-
-    def __init__(self, on_result: Callable[[Generation, RequestOutput], None], open_streams: Sized) -> None:
-        self._open_streams = open_streams
-        self.generations: list[Generation] = []
-        self.task = asyncio.current_task()
-        # Set while a result is with the client.
-        self.sending_since: float | None = None
-        self._on_result = on_result
-        self._has_results = asyncio.Event()
-        self._pending: dict[int, None] = {}
-
-    def listen(self, generations: list[Generation], *, streaming: bool) -> None:
-        self.generations = generations
-        numbers = {generation: number for number, generation in enumerate(generations)}
-
-        def wake(generation: Generation) -> None:
-            self._pending[numbers[generation]] = None
-            self._has_results.set()
-
-        for generation in generations:
-            generation.listen(wake, streaming=streaming)
-
-    async def __aiter__(self) -> AsyncIterator[tuple[int, RequestOutput]]:
-        unfinished = len(self.generations)
-        while unfinished:
-            await self._has_results.wait()
-            self._has_results.clear()
-            pending = self._pending
-            self._pending = {}
-            for number in pending:
-                if result := self.generations[number].take():
-                    unfinished -= result.finished
-                    self._on_result(self.generations[number], result)
-                    self.sending_since = time.monotonic()
-                    yield number, result
-                    self.sending_since = None
-            if unfinished and (pause := len(self._open_streams) / _CHUNKS_A_SECOND) > _SHORTEST_PAUSE:
-                await asyncio.sleep(pause)
-
-
 class Service:
     """A server's state behind both protocols: its phase, models, keys, metrics and bounded queue.
 
@@ -123,12 +83,19 @@ class Service:
     def __init__(self, config: ServerConfig, model: str, adapters: dict[str, Adapter]) -> None:
         self.config = config
         self.model = model
+        # Both by name.
         self.adapters = adapters
+        self.adapter_paths = config.adapter_paths(model)
         self.model_names = config.served_model_name or (model,)
         self.keys = ApiKeys(config.api_key)
         self.metrics = Metrics(self.model_names[0])
-        self.exporter = Exporter(self.metrics)
-        self._log = RequestLog(config)
+        self.exporter = Exporter(self.metrics, adapters)
+        self.log = RequestLog(config)
+        self._tracer = None
+        if config.otlp_traces_endpoint:
+            from meshserve.serving.api.tracing import Tracer
+
+            self._tracer = Tracer(config.otlp_traces_endpoint, self.model_names[0])
         self.phase = STARTING
         self.client: EngineClient | None = None
         self.streams: set[ResultStream] = set()
@@ -139,7 +106,13 @@ class Service:
         self._pools = {pool: ThreadPoolExecutor(count, f"meshserve-{pool}") for pool, count in _THREADS.items()}
 
     async def in_a_thread(self, pool: str | None, work: Callable[..., Any], *arguments: Any) -> Any:
+        if pool in (None, SCHEMAS) and current_request.get().body_bytes > _LONG_BODY_BYTES:
+            pool = _LONG_PROMPTS
         return await asyncio.get_running_loop().run_in_executor(self._pools.get(pool or ""), work, *arguments)
+
+    def close(self) -> None:
+        if self._tracer:
+            self._tracer.close()
 
     def adapter_for(self, model: str | None) -> Adapter | None:
         """The adapter that a request's `model` names, or None for the base model. Raises NotFound."""
@@ -166,19 +139,26 @@ class Service:
         """
         client = self.ready()
         arrived = time.monotonic()
-        stream = ResultStream(self._log.output, self.streams)
+        stream = ResultStream(self.log.output, self.streams, self._pools[_REPLIES])
         self.streams.add(stream)
+        error = None
         try:
             with self._queued(QueueUsage(samples=1)):
                 generations = await self.in_a_thread(pool, prepare, client)
             with self._queued(QueueUsage.of(generations)):
                 stream.listen(generations, streaming=streaming)
                 client.submit(generations, arrived)
-                self._log.requests(generations)
+                self.log.requests(generations)
                 yield stream
+        except BaseException as raised:
+            error = raised
+            raise
         finally:
             self.streams.remove(stream)
             client.abort(stream.generations)
+            if self._tracer:
+                seconds = time.monotonic() - arrived
+                self._tracer.record(current_request.get(), stream.generations, stream.output_tokens, seconds, error)
 
     async def pool(
         self, inputs: int, prepare: Callable[[RequestBuilder], PoolingCall[Output]]

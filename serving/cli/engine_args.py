@@ -13,6 +13,7 @@ from meshserve.serving.config.vllm_arguments import IGNORED, SERVER_ONLY, UNSUPP
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(EngineConfig) if field.metadata}
 _VLLM_NAMES = *SHORTHANDS, *IGNORED, *SERVER_ONLY, *UNSUPPORTED
+_SERVER_FLAGS = "disable_log_requests", "disable_log_stats", "enable_log_requests", "served_model_name"
 _Fields: Any = dataclasses.make_dataclass(
     "_Fields",
     [
@@ -32,7 +33,7 @@ class EngineArgs(_Fields):
         """Adds --model and a flag for each other argument. `LLM(**vars(parser.parse_args()))` takes the result."""
         parser.add_argument("--model", help=MODEL_HELP)
         add_options(parser.add_argument_group("engine"), EngineConfig)
-        add_options(parser, ServerConfig, {"served_model_name", "enable_log_requests", "disable_log_requests"})
+        add_options(parser, ServerConfig, _SERVER_FLAGS)
         add_vllm_flags(parser)
         parser.set_defaults(**{name: list(it) if isinstance(it, tuple) else it for name, it in _DEFAULTS.items()})
         return parser

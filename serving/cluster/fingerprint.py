@@ -15,10 +15,10 @@ _OWN_SETTINGS = {
     *("node_rank", "master_addr", "master_port", "startup_timeout", "step_timeout", "distributed_executor_backend"),
     *("tokenizer", "tokenizer_revision", "chat_template", "skip_tokenizer_init", "generation_config"),
     *("override_generation_config", "limit_mm_per_prompt", "allowed_media_domains"),
-    *("reasoning_parser", "tool_call_parser", "structured_outputs_config"),
+    *("reasoning_parser", "tool_call_parser", "structured_outputs_config", "kv_transfer_config"),
 }
 # Raised when hosts of one release number could no longer read each other's messages.
-_PROTOCOL = "2"
+_PROTOCOL = "3"
 _MODEL_FILES = "config.json", "preprocessor_config.json", "processor_config.json", "1_Pooling/config.json"
 
 
@@ -32,6 +32,7 @@ def fingerprint_of(config: EngineConfig, folder: ModelFolder | None) -> dict[str
             json.dumps(folder.read_json(name), sort_keys=True).encode()
         )
     settings = dataclasses.asdict(config) | {"load_format is dummy": config.load_format == "dummy"}
+    settings["KV pages are copied"] = config.copies_pages
     settings["language_model_only"] = not config.max_images
     if speculation := config.speculation:
         settings["speculative_config"] = dataclasses.asdict(speculation) | {"model": bool(speculation.model)}

@@ -12,7 +12,6 @@ from typing import Any
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving.cluster.fingerprint import fingerprint_of
 from meshserve.serving.cluster.process_manager import ProcessManager
-from meshserve.serving.cluster.rendezvous import SECRET_VARIABLE, shared_secret
 from meshserve.serving.cluster.watchdog import HEARTBEAT_SECONDS, Clock
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.protocol.cluster_messages import (
@@ -27,7 +26,15 @@ from meshserve.serving.protocol.cluster_messages import (
     Stop,
 )
 from meshserve.serving.protocol.engine_messages import EngineError
-from meshserve.serving.transport.channel import Channel, MalformedMessage, Outbox, WrongSecret
+from meshserve.serving.transport.channel import (
+    SECRET_VARIABLE,
+    Channel,
+    MalformedMessage,
+    Outbox,
+    Refused,
+    WrongSecret,
+    shared_secret,
+)
 from meshserve.serving.util.progress import Status
 
 logger = logging.getLogger(__name__)
@@ -82,6 +89,8 @@ class Follower:
                 return Channel.connect(address, self._secret)
             except WrongSecret:
                 raise EngineError(f"{self._name}: refused while joining: {SECRET_VARIABLE} is not rank 0's") from None
+            except Refused as error:
+                raise EngineError(f"{self._name}: refused while joining: {error}") from None
             except OSError as error:
                 if self._clock(at_most=None) > limit:
                     raise EngineError(

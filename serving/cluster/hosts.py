@@ -10,10 +10,11 @@ from typing import Any
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving.cluster.fingerprint import differences, fingerprint_of
 from meshserve.serving.cluster.process_manager import ProcessManager
-from meshserve.serving.cluster.rendezvous import RemoteHost, RendezvousServer, shared_secret
+from meshserve.serving.cluster.rendezvous import RemoteHost, RendezvousServer
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.protocol.cluster_messages import NO_RANK, Assignment, Failure, Heartbeat
 from meshserve.serving.protocol.engine_messages import EngineError
+from meshserve.serving.transport.channel import shared_secret
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,8 @@ class Hosts:
         self._layout = config.layout
         self._receive = receive
         self._ray = None
-        self.processes = ProcessManager(config, folder, receive)
+        self._has_started = False
+        self._processes = ProcessManager(config, folder, receive)
         self._hosts: dict[int, ProcessManager | RemoteHost] = {}
         self._rendezvous: RendezvousServer | None = None
         if config.uses_ray:
@@ -45,7 +47,7 @@ class Hosts:
             self._rendezvous = RendezvousServer(address, 0, secret, on_arrival)
             self._ray = RayHosts(config, (address, self._rendezvous.port), secret, has_model=folder is not None)
         else:
-            self._hosts[0] = self.processes
+            self._hosts[0] = self._processes
             if config.nnodes > 1:
                 self._rendezvous = RendezvousServer(config.master_addr, config.master_port, shared_secret(), on_arrival)
                 logger.info("Waiting for %d more host(s) on port %d.", config.nnodes - 1, self._rendezvous.port)
@@ -58,27 +60,41 @@ class Hosts:
         return [number for number in range(self._layout.hosts) if number not in self._hosts]
 
     def admit(self, host: RemoteHost) -> None:
-        """Takes a host into the job. Raises EngineError if its fingerprint differs from this host's."""
+        """Takes a host into the job, or back into it. Until all have joined, one that differs raises EngineError."""
         number, name, fingerprint = host.hello
-        if number in self._hosts:
-            logger.warning("Turned %r away: there is a rank %d already.", name, number)
-            host.stop(f"rank {number} ({name}): another host has that node_rank")
+        different = differences(fingerprint, self._fingerprint)
+        if (is_taken := self._is_present(number)) or (self._has_started and different):
+            refusal = "another host has that node_rank" if is_taken else f"refused while joining: {different}"
+            logger.warning("Turned %r away as rank %d: %s.", name, number, refusal)
+            host.stop(f"rank {number} ({name}): {refusal}")
             return
+        if isinstance(lost := self._hosts.get(number), RemoteHost):
+            lost.stop(None)
+            lost.close(0)
         self._hosts[number] = host
         host.start(self._receive, lambda cause: self._fail_ranks(number, cause))
-        if different := differences(fingerprint, self._fingerprint):
+        if different:
             raise EngineError(f"rank {number} ({name}): refused while joining: {different}")
         logger.info("Host %d has joined: %r, at %s.", number, name, host.channel.peer_address)
 
-    def start(self, job: str) -> None:
-        """Stops admitting hosts, and has each start its ranks."""
-        if self._rendezvous:
+    def start(self, ranks: range, job: str) -> None:
+        """Has the hosts start a replica's ranks."""
+        self._has_started = True
+        # With one replica, no host can come back, since the job ends with it.
+        if self._rendezvous and self._layout.replicas == 1:
             self._rendezvous.close()
         secret = secrets.token_hex()
-        for rank in self._layout.ranks:
-            self.send(
-                rank, Assignment(job, self._address(rank), self._address(self._layout.replica_ranks(rank)[0]), secret)
-            )
+        for rank in ranks:
+            self.send(rank, Assignment(job, self._address(rank), self._address(ranks[0]), secret))
+
+    def are_present(self, ranks: range) -> bool:
+        """Whether the hosts of these ranks are connected."""
+        return all(self._is_present(self._layout.host_of(rank)) for rank in ranks)
+
+    def disconnect(self, number: int) -> None:
+        """Gives up on a host that does not answer, so that it can join again."""
+        if isinstance(host := self._hosts[number], RemoteHost):
+            host.channel.close()
 
     def name(self, *ranks: int) -> str:
         return " and ".join(f"rank {rank} ({self._host_name(self._layout.host_of(rank))})" for rank in ranks)
@@ -91,11 +107,6 @@ class Hosts:
         for host in self._remote():
             host.send(NO_RANK, heartbeat)
 
-    def stop(self, number: int, reason: str) -> None:
-        """Tells a host to exit, unless it is this one."""
-        if isinstance(host := self._hosts[number], RemoteHost):
-            host.stop(reason)
-
     def close(self, reason: str | None) -> None:
         if self._rendezvous:
             self._rendezvous.close()
@@ -105,14 +116,18 @@ class Hosts:
         deadline = time.monotonic() + _CLOSE_SECONDS
         for host in self._remote():
             host.close(deadline)
-        self.processes.close()
+        self._processes.close()
         if self._ray:
             self._ray.close()
 
     def _fail_ranks(self, number: int, cause: str) -> None:
         for rank in self._layout.ranks:
             if self._layout.host_of(rank) == number:
-                self._receive(rank, Failure(cause, says_where=False))
+                self._receive(rank, Failure(cause, says_where=False, has_exited=True))
+
+    def _is_present(self, number: int) -> bool:
+        host = self._hosts.get(number)
+        return host is not None and not (isinstance(host, RemoteHost) and host.is_lost)
 
     def _remote(self) -> list[RemoteHost]:
         return [host for host in self._hosts.values() if isinstance(host, RemoteHost)]

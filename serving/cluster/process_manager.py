@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import selectors
 import signal
@@ -17,6 +18,8 @@ from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.protocol.cluster_messages import Assignment, DumpStacks, Failure, Kill, Stacks
 from meshserve.serving.transport.channel import Outbox
+
+logger = logging.getLogger(__name__)
 
 # Not `multiprocessing`, which would run the user's script again in each child.
 COMMAND = [sys.executable, "-P", "-m", "meshserve.serving.cluster.rank_process"]
@@ -41,16 +44,13 @@ class ProcessManager:
         self._receive = receive
         self._children: dict[int, _Child] = {}
 
-    @property
-    def pids(self) -> list[int]:
-        return [child.process.pid for child in self._children.values()]
-
     def send(self, rank: int, message: Any) -> None:
         """Acts on a message that is about the rank's process, and passes any other on to it."""
         match message:
             case Assignment():
                 self._children[rank] = _Child(functools.partial(self._receive, rank))
                 self._children[rank].outbox.put((rank, message, self._config, self._folder))
+                logger.info("Started engine process %d.", self._children[rank].process.pid)
             case _ if rank not in self._children:
                 pass
             case DumpStacks(resume):
@@ -107,7 +107,9 @@ class _Child:
         code = self.process.wait()
         cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         # JAX aborts when it loses a peer.
-        self._receive(Failure(f"the engine process {cause}", secondary=code == -signal.SIGABRT, says_where=False))
+        self._receive(
+            Failure(f"the engine process {cause}", secondary=code == -signal.SIGABRT, says_where=False, has_exited=True)
+        )
         self.outbox.close(_EXIT_SECONDS)
         self._connection.close()
         self._stacks.close()

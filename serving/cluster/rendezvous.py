@@ -11,16 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from meshserve.serving.protocol.cluster_messages import NO_RANK, Hello, Routed, Stop
-from meshserve.serving.transport.channel import Channel, MalformedMessage, Outbox, WrongSecret, listen
+from meshserve.serving.transport.channel import SECRET_VARIABLE, Channel, MalformedMessage, Outbox, Refused, listen
+from meshserve.serving.transport.tls import cluster_context
 
 logger = logging.getLogger(__name__)
-
-SECRET_VARIABLE = "MESHSERVE_CLUSTER_SECRET"
-
-
-def shared_secret() -> str:
-    # One read from a file often ends in a newline on some hosts and not on others.
-    return os.environ.get(SECRET_VARIABLE, "").strip()
 
 
 class RemoteHost:
@@ -31,6 +25,7 @@ class RemoteHost:
         self.hello = hello
         self._outbox = Outbox(channel.send, channel.close)
         self._reader: threading.Thread | None = None
+        self.is_lost = False
 
     def start(self, receive: Callable[[int, Any], None], on_loss: Callable[[str], None]) -> None:
         """From a thread, gives `receive` each rank and its message, and at the end gives `on_loss` the cause."""
@@ -45,6 +40,7 @@ class RemoteHost:
             except OSError:
                 pass
             finally:
+                self.is_lost = True
                 on_loss(cause)
 
         self._reader = threading.Thread(target=read, name="meshserve-host", daemon=True)
@@ -71,6 +67,8 @@ class RendezvousServer:
     def __init__(self, address: str, port: int, secret: str, admit: Callable[[RemoteHost], None]) -> None:
         self._secret = secret
         self._admit = admit
+        # So that bad certificates fail now, and not as each host joins.
+        cluster_context(accepted=True)
         try:
             self._listener = listen(bound := _bound_address(address), port)
         except OSError as error:
@@ -100,8 +98,8 @@ class RendezvousServer:
             channel = Channel(connection, self._secret, accepted=True)
             if isinstance(hello := channel.recv(), Hello):
                 self._admit(RemoteHost(channel, hello))
-        except WrongSecret:
-            logger.warning("Turned %s away: its %s is not this host's.", peer[0], SECRET_VARIABLE)
+        except Refused as error:
+            logger.warning("Turned %s away: %s.", peer[0], error)
         except OSError:
             connection.close()
 

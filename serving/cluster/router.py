@@ -1,14 +1,17 @@
-"""Load balancing for data parallelism."""
+"""Load balancing for data parallelism, and the moving of requests from a replica that has failed."""
 
+import dataclasses
 import itertools
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
 
+from meshserve.model.adapters.adapter import Adapter
+from meshserve.serving.cluster.journal import Journal
 from meshserve.serving.protocol.engine_messages import (
     Abort,
     Command,
     EngineLoad,
+    ForgetAdapter,
     StepReport,
     Submit,
     TokenRequest,
@@ -19,77 +22,187 @@ from meshserve.serving.protocol.engine_messages import (
 _BLOCK_TOKENS = 64
 # Of `max_tokens`, which is often the whole context, no more than this counts as work.
 _LIKELY_OUTPUT = 256
+# A replica that holds a prompt's prefix is overloaded with this many times the work of another.
+_OVERLOAD = 1.5
+# Besides the running requests, so many of the next in line may have been in the step that failed.
+_ALSO_SUSPECT = 32
+# A suspect is cleared by giving this many tokens. The first may be one that was lost in flight.
+_TOKENS_TO_CLEAR = 2
+
+Deliveries = list[tuple[int, Command]]
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Open:
+    """A sample that has not ended, with all that it takes to go on elsewhere."""
+
+    request: TokenRequest
+    # With its weights, which the engines may have forgotten by then.
+    adapter: Adapter | None
+    # The id of the first that was submitted with it.
+    group: int
+    # None while it waits here.
+    replica: int | None = None
+    cost: int = 0
+    generated: list[int] = dataclasses.field(default_factory=list)
+    # How many tokens it had when it was last moved.
+    moved_at: int | None = None
+
+    @property
+    def is_unproven(self) -> bool:
+        return self.moved_at is not None and len(self.generated) < self.moved_at + _TOKENS_TO_CLEAR
 
 
 class Router:
-    """Sends each prompt to the replica with the least work, counting the prefixes that each has probably cached.
+    """Sends each prompt to the replica that has its prefix, or else the least work. It merges their reports into one.
 
-    It also merges the replicas' reports, so that the front end sees one engine.
+    When a replica fails, any of its running requests may be the cause. So those suspects go to the other replicas one
+    at a time, and the next follows when the last has given tokens. One that a second replica fails under is to blame.
     """
 
-    def __init__(self, cache_tokens: dict[int, int]) -> None:
-        """Takes the size of each replica's cache, by its number."""
-        self._blocks_held = {replica: tokens // _BLOCK_TOKENS for replica, tokens in cache_tokens.items()}
-        # All by replica. The one that was chosen longest ago comes first in `_work`, and wins a tie.
-        self._work = dict.fromkeys(cache_tokens, 0)
-        self._seen: dict[int, OrderedDict[int, None]] = {replica: OrderedDict() for replica in cache_tokens}
-        self._loads = dict.fromkeys(cache_tokens, EngineLoad())
-        # By request id, its replica and its tokens of work.
-        self._open: dict[int, tuple[int, int]] = {}
-        # By a utility call's number, the error or None from each replica that has run it.
-        self._utility_calls: dict[int, dict[int, str | None]] = {}
+    def __init__(self) -> None:
+        self.journal = Journal()
+        # All by the replicas that serve. The one that was chosen longest ago comes first in `_work`, and wins a tie.
+        self._work: dict[int, int] = {}
+        self._blocks_held: dict[int, int] = {}
+        self._seen: dict[int, OrderedDict[int, None]] = {}
+        self._loads: dict[int, EngineLoad] = {}
+        self._on_trial: dict[int, _Open] = {}
+        # The counters of the runs that have ended.
+        self._past_load = EngineLoad()
+        # By request id.
+        self._open: dict[int, _Open] = {}
+        self._suspects: deque[_Open] = deque()
+        self._unassigned: list[_Open] = []
+        # By a utility call's number, the replicas that have yet to answer, and the others' errors.
+        self._utility_calls: dict[int, tuple[set[int], list[str | None]]] = {}
 
-    def route(self, command: Command) -> dict[int, Command]:
-        """Splits a command into each replica's part of it."""
-        parts: dict[Any, list[Any]] = defaultdict(list)
-        if isinstance(command, Submit) and self._work:
-            # The samples of one prompt stay together, to share its pages.
-            for _, samples in itertools.groupby(command.requests, lambda request: id(request.prompt)):
-                requests = list(samples)
-                parts[self._assign(requests)] += requests
-            return {replica: Submit(requests) for replica, requests in parts.items()}
-        if isinstance(command, Abort):
-            for request_id in command.request_ids:
-                parts[self._forget(request_id)].append(request_id)
-            return {replica: Abort(ids) for replica, ids in parts.items() if replica is not None}
-        if isinstance(command, UtilityCall):
-            self._utility_calls[command.number] = {}
-        return dict.fromkeys(self._work, command)
+    def __contains__(self, replica: int) -> bool:
+        return replica in self._work
 
-    def merged(self, replica: int, report: StepReport) -> StepReport:
+    def __len__(self) -> int:
+        return len(self._work)
+
+    def add(self, replica: int, cache_tokens: int) -> Deliveries:
+        """Starts to use a replica, whose caches hold so many tokens. Returns what it must be told first."""
+        self._work[replica] = 0
+        self._blocks_held[replica] = cache_tokens // _BLOCK_TOKENS
+        self._seen[replica] = OrderedDict()
+        return [(replica, command) for command in self.journal.commands]
+
+    def route(self, command: Command) -> Deliveries:
+        """Splits a command into each replica's part of it. While none serves, requests wait here."""
+        self.journal.record(command)
+        match command:
+            case Submit(requests):
+                adapters = self.journal.adapters
+                samples = [_Open(it, it.adapter and adapters[it.adapter.digest], requests[0].id) for it in requests]
+                self._open |= {sample.request.id: sample for sample in samples}
+                self._unassigned += samples
+                return self.release()
+            case Abort(request_ids):
+                parts = defaultdict(list)
+                for request_id in request_ids:
+                    parts[self._forget(request_id)].append(request_id)
+                return [(replica, Abort(ids)) for replica, ids in parts.items() if replica is not None]
+            case UtilityCall(number):
+                self._utility_calls[number] = set(self._work), []
+        return [(replica, command) for replica in self._work]
+
+    def merged(self, replica: int | None, report: StepReport) -> StepReport:
         """A replica's report, with the load of all replicas, and only the utility calls that all have finished."""
-        for request_id in [*report.failures, *(update.request_id for update in report.updates if update.finish_reason)]:
+        for request_id, token_id in report.fast_path_tokens.items():
+            if sample := self._open.get(request_id):
+                sample.generated.append(token_id)
+        for update in report.updates:
+            if update.finish_reason:
+                self._forget(update.request_id)
+            elif sample := self._open.get(update.request_id):
+                sample.generated.append(update.token_id)
+        for request_id in report.failures:
             self._forget(request_id)
-        if replica in self._work:
+        if replica is not None:
             self._loads[replica] = report.load
-        for number, error in report.utility_results:
-            self._utility_calls.get(number, {})[replica] = error
-        finished = [number for number, errors in self._utility_calls.items() if errors.keys() >= self._work.keys()]
-        utility_results = tuple(
-            UtilityResult(n, next(filter(None, self._utility_calls.pop(n).values()), None)) for n in finished
-        )
-        return report._replace(load=EngineLoad.total(self._loads.values()), utility_results=utility_results)
+            for number, error in report.utility_results:
+                if call := self._utility_calls.get(number):
+                    call[0].discard(replica)
+                    call[1].append(error)
+        held = EngineLoad(waiting=len(self._suspects) + len(self._unassigned))
+        load = EngineLoad.total([self._past_load, held, *self._loads.values()])
+        return report._replace(load=load, utility_results=tuple(self._finished_calls()))
 
     def drop(self, replica: int) -> list[int]:
-        """Stops using a replica, and returns the ids of the requests that are lost with it."""
-        lost = [request_id for request_id, (owner, _) in self._open.items() if owner == replica]
-        for request_id in lost:
+        """Stops using a replica, whose requests `release` then moves. Returns the id of one that must fail instead."""
+        load = self._loads.pop(replica, EngineLoad())
+        self._past_load = EngineLoad.total([self._past_load, load._replace(running=0, waiting=0, pages_in_use=0)])
+        for awaited, _ in self._utility_calls.values():
+            awaited.discard(replica)
+        on_trial = self._on_trial.pop(replica, None)
+        blamed = [on_trial.request.id] if on_trial and self._is_on_trial(on_trial) else []
+        for request_id in blamed:
             self._forget(request_id)
-        del self._work[replica]
-        self._loads[replica] = self._loads[replica]._replace(running=0, waiting=0, pages_in_use=0)
-        return lost
+        lost = [sample for sample in self._open.values() if sample.replica == replica]
+        lost.sort(key=lambda sample: (not sample.generated, sample.request.priority))
+        for number, sample in enumerate(lost):
+            is_suspect = number < load.running + _ALSO_SUSPECT or sample.is_unproven
+            (self._suspects if is_suspect else self._unassigned).append(sample)
+            sample.replica = None
+            sample.moved_at = len(sample.generated)
+        del self._work[replica], self._seen[replica]
+        return blamed
 
-    def _assign(self, samples: list[TokenRequest]) -> int:
-        blocks = list(_block_hashes(samples[0]))
+    def release(self) -> Deliveries:
+        """Sends on the requests that wait here, as far as there are replicas to take them."""
+        deliveries: Deliveries = []
+        if not (self._work and (self._suspects or self._unassigned)):
+            return deliveries
+        for replica in self._work:
+            while self._suspects and not self._is_on_trial(self._on_trial.get(replica)):
+                if (suspect := self._suspects.popleft()).request.id in self._open:
+                    self._on_trial[replica] = suspect
+                    self._charge(replica, [suspect], len(suspect.request.prompt))
+                    deliveries += self._submission(replica, [suspect], resumes=True)
+        waiting = [sample for sample in self._unassigned if sample.request.id in self._open]
+        self._unassigned = []
+        parts: dict[tuple[int, int], list[_Open]] = defaultdict(list)
+        # The samples of one prompt stay together, to share its pages.
+        for _, together in itertools.groupby(waiting, lambda sample: id(sample.request.prompt)):
+            samples = list(together)
+            parts[self._assign(samples), samples[0].group] += samples
+        for (replica, _), samples in parts.items():
+            deliveries += self._submission(replica, samples, resumes=False)
+        return deliveries
+
+    def _is_on_trial(self, sample: _Open | None) -> bool:
+        return sample is not None and sample.is_unproven and sample.request.id in self._open
+
+    def _submission(self, replica: int, samples: list[_Open], *, resumes: bool) -> Deliveries:
+        """With `resumes`, they go to the front of the replica's queue even if they have no token yet."""
+        requests = [
+            dataclasses.replace(each.request, generated=[*each.generated])
+            if resumes or each.generated
+            else each.request
+            for each in samples
+        ]
+        adapters = {each.adapter.digest: each.adapter for each in samples if each.adapter}
+        forgotten = [adapter for digest, adapter in adapters.items() if digest not in self.journal.adapters]
+        commands: list[Command] = [*forgotten, Submit(requests), *(ForgetAdapter(it.digest) for it in forgotten)]
+        return [(replica, command) for command in commands]
+
+    def _assign(self, samples: list[_Open]) -> int:
+        request = samples[0].request
+        blocks = list(_block_hashes(request))
+        work = self._work
         uncached = {
-            replica: len(samples[0].prompt) - _BLOCK_TOKENS * len([*itertools.takewhile(seen.__contains__, blocks)])
+            replica: len(request.prompt) - _BLOCK_TOKENS * len([*itertools.takewhile(seen.__contains__, blocks)])
             for replica, seen in self._seen.items()
         }
-        replica = min(self._work, key=lambda replica: self._work[replica] + uncached[replica])
-        costs = [min(request.max_tokens, _LIKELY_OUTPUT) for request in samples]
-        costs[0] += uncached[replica]
-        self._open |= {request.id: (replica, cost) for request, cost in zip(samples, costs, strict=True)}
-        self._work[replica] = self._work.pop(replica) + sum(costs)
+        lightest = min(work, key=lambda replica: work[replica] + uncached[replica])
+        holder = min(work, key=lambda replica: (uncached[replica], work[replica]))
+        saved = uncached[lightest] - uncached[holder]
+        replica = holder if saved and work[holder] <= _OVERLOAD * work[lightest] + saved else lightest
+        self._charge(replica, samples, uncached[replica])
+        work[replica] = work.pop(replica)
 
         seen = self._seen[replica]
         for block in reversed(blocks):
@@ -99,12 +212,26 @@ class Router:
             seen.popitem(last=False)
         return replica
 
+    def _charge(self, replica: int, samples: list[_Open], prompt_tokens: int) -> None:
+        for sample in samples:
+            sample.replica = replica
+            sample.cost = min(sample.request.max_tokens, _LIKELY_OUTPUT)
+        samples[0].cost += prompt_tokens
+        self._work[replica] += sum(sample.cost for sample in samples)
+
     def _forget(self, request_id: int) -> int | None:
-        if request_id not in self._open:
+        """Returns the replica that had the request, if any."""
+        if not (sample := self._open.pop(request_id, None)) or sample.replica is None:
             return None
-        replica, cost = self._open.pop(request_id)
-        self._work[replica] -= cost
-        return replica
+        self._work[sample.replica] -= sample.cost
+        return sample.replica
+
+    def _finished_calls(self) -> Iterable[UtilityResult]:
+        for number in [number for number, (awaited, _) in self._utility_calls.items() if not awaited]:
+            _, errors = self._utility_calls.pop(number)
+            result = UtilityResult(number, next(filter(None, errors), None) if errors else "no replica is serving")
+            self.journal.record_result(result)
+            yield result
 
 
 def _block_hashes(request: TokenRequest) -> Iterator[int]:

@@ -13,6 +13,7 @@ from meshserve.helpers import cdiv
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.readers import DEFAULT_TIMEOUT
 from meshserve.serving.config import environment
+from meshserve.serving.config.kv_transfer import KVTransfer
 from meshserve.serving.config.options import check_options, option
 from meshserve.serving.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from meshserve.serving.config.pooling import TASKS, pooling_choices
@@ -107,6 +108,14 @@ class EngineConfig:
     num_gpu_blocks_override: int | None = option(None, "exact number of KV cache pages", least=1)
     block_size: int = option(16, "tokens in a KV cache page", choices=(16, 32, 64), least=1)
     enable_prefix_caching: bool = option(True, "reuse the cache of prompts that start alike")
+    kv_offloading_size: float | None = option(None, "GiB of host memory, for each replica, that evicted KV pages go to")
+    kv_transfer_config: dict | None = option(None, "this replica's role in prefill or decode, as a JSON object")
+    scheduling_policy: str = option(
+        "fcfs", "priority serves requests with a lower priority first", choices=("fcfs", "priority")
+    )
+    enable_sleep_mode: bool = option(
+        False, "lets sleep give the devices back, by running the engine in its own process"
+    )
     speculative_config: dict | None = option(None, "speculative decoding, as a JSON object")
     enable_lora: bool = option(False, "serve LoRA adapters beside the model")
     max_loras: int = option(1, "most adapters in a step; every step pays for all", least=1)
@@ -171,6 +180,9 @@ class EngineConfig:
             raise ValueError(
                 f"generation_config must be one of auto, vllm and a folder, not {self.generation_config!r}"
             )
+        checks.number("kv_offloading_size", self.kv_offloading_size or 0, 0, 1 << 20)
+        if self.copies_pages and (self.pipeline_parallel_size > 1 or not self.enable_prefix_caching):
+            raise ValueError("kv_offloading_size and kv_transfer_config need prefix caching, and one pipeline stage")
         if self.speculation and self.pipeline_parallel_size > 1:
             raise ValueError("speculative_config does not work with pipeline_parallel_size above 1")
 
@@ -216,6 +228,15 @@ class EngineConfig:
         return SpeculativeConfig.read(self.speculative_config) if self.speculative_config else None
 
     @property
+    def kv_transfer(self) -> KVTransfer | None:
+        return KVTransfer.read(self.kv_transfer_config) if self.kv_transfer_config else None
+
+    @property
+    def copies_pages(self) -> bool:
+        """Whether KV pages ever leave the devices."""
+        return bool(self.kv_transfer or self.kv_offloading_size)
+
+    @property
     def pooling_choices(self) -> dict[str, Any]:
         return pooling_choices(self.runner, self.convert, self.task, self.pooler_config or self.override_pooler_config)
 
@@ -249,6 +270,8 @@ class EngineConfig:
     def require_tunable(self) -> None:
         if len(self.layout.ranks) > 1 or self.uses_ray or self.pipeline_parallel_size > 1:
             raise ValueError("tuning takes one host's devices by tensor_parallel_size: no stages, replicas or Ray")
+        if self.enable_sleep_mode:
+            raise ValueError("tuning needs the model in this process, so leave out enable_sleep_mode")
 
     def open_folder(self, *, config_only: bool = False) -> ModelFolder:
         """Opens the model's local or hub folder, with the overrides applied to its configs."""

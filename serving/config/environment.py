@@ -7,11 +7,13 @@ logger = logging.getLogger(__name__)
 
 _HONOURED = {
     *(
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
         "VLLM_API_KEY",
         "VLLM_CONFIGURE_LOGGING",
         "VLLM_ENABLE_RESPONSES_API_STORE",
         "VLLM_HOST_IP",
         "VLLM_LOGGING_LEVEL",
+        "VLLM_SERVER_DEV_MODE",
     ),
     *("VLLM_IMAGE_FETCH_TIMEOUT", "VLLM_MAX_IMAGE_PIXELS", "VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB", "VLLM_MAX_N_SEQUENCES"),
     *("VLLM_MAX_TOKENIZE_TOKENS", "VLLM_MEDIA_URL_ALLOW_REDIRECTS"),
@@ -22,6 +24,10 @@ _HONOURED = {
 
 def is_off(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() in ("0", "false")
+
+
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true")
 
 
 def limit(variable: str) -> int | None:

@@ -52,6 +52,12 @@ class ServerConfig:
     enable_log_outputs: bool = option(False, "logs generated text")
     enable_log_deltas: bool = option(True, "logs it as it is sent, and not only at its end")
     max_log_len: int | None = option(None, "most characters or token ids to log of a prompt or an output", least=0)
+    disable_uvicorn_access_log: bool = option(False, "leaves out the log's line for each request")
+    disable_access_log_for_endpoints: str = option("", "only for these paths, with commas between them")
+    disable_log_stats: bool = option(False, "leaves out the line of throughput and queue, every ten busy seconds")
+    enable_request_id_headers: bool = option(True, "gives every response an X-Request-Id: the request's, or a new one")
+    otlp_traces_endpoint: str | None = option(None, "an OpenTelemetry collector, which gets a span for each request")
+    enable_runtime_lora_updating: bool = option(False, "adds the routes that load and unload adapters, from any path")
     disable_fastapi_docs: bool = option(False, "leaves out /docs and /openapi.json")
     enable_offline_docs: bool = option(False, "leaves out /docs, whose scripts come from another site")
     headless: bool = option(False, "opens no port for requests, as on every host but the first")
@@ -82,6 +88,7 @@ class ServerConfig:
             raise ValueError("TLS needs --ssl-certfile")
         if self.ssl_cert_reqs and not self.ssl_ca_certs:
             raise ValueError("--ssl-cert-reqs 2 needs --ssl-ca-certs")
+        self.enable_runtime_lora_updating |= environment.is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
         self.enable_log_requests &= not self.disable_log_requests
         self.max_tokenize_tokens = self.max_tokenize_tokens or environment.limit("VLLM_MAX_TOKENIZE_TOKENS")
         if environment.is_off("VLLM_ENABLE_RESPONSES_API_STORE"):

@@ -15,14 +15,14 @@ def _names(text: str) -> tuple[str, ...]:
 IGNORED_SWITCHES = _names("""
     aggregate_engine_logging allow_deprecated_quantization async_scheduling checkpoint_prepare_on_startup
     cohere_is_reasoning_model cudagraph_metrics dcp_q_replicate disable_cascade_attn disable_chunked_mm_input
-    disable_custom_all_reduce disable_frontend_multiprocessing disable_hybrid_kv_cache_manager disable_log_stats
-    disable_mm_preprocessor_cache disable_nccl_for_dp_synchronization disable_sliding_window disable_uvicorn_access_log
+    disable_custom_all_reduce disable_frontend_multiprocessing disable_hybrid_kv_cache_manager
+    disable_mm_preprocessor_cache disable_nccl_for_dp_synchronization disable_sliding_window
     enable_auto_tool_choice enable_batch_sharded_sampling enable_chunked_prefill enable_cumem_allocator enable_dbo
     enable_ep_weight_filter enable_eplb enable_extensible_kv_cache enable_fault_tolerance enable_flash_late_interaction
     enable_flashinfer_autotune enable_hc_sp enable_layerwise_nvtx_tracing enable_logging_iteration_details
     enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint enable_mfu_metrics
-    enable_nccl_comm_suspend enable_per_request_metrics enable_prefill_hold enable_request_id_headers
-    enable_server_load_tracking enable_shm_tensor_arena enable_sleep_mode enable_tokenizer_info_endpoint enforce_eager
+    enable_nccl_comm_suspend enable_per_request_metrics enable_prefill_hold
+    enable_server_load_tracking enable_shm_tensor_arena enable_tokenizer_info_endpoint enforce_eager
     fail_on_environ_validation fully_sharded_loras jit_monitor_verbose kv_cache_metrics kv_sharing_fast_prefill
     log_error_stack long_prefill_token_threshold_adaptive mm_device_do_normalize mm_encoder_fp8_scale_save_every_wrap
     monokernel numa_bind ray_workers_use_nsight release_weight_page_cache scheduler_reserve_full_isl
@@ -36,7 +36,7 @@ IGNORED_VALUES = _names("""
     cp_kv_cache_interleave_size cpu_distributed_timeout_seconds custom_histogram_buckets data_parallel_backend
     data_parallel_coordinator_startup_timeout_seconds data_parallel_supervisor_port dbo_decode_token_threshold
     dbo_prefill_token_threshold dbo_schedule dcp_comm_backend dcp_kv_cache_interleave_size decode_context_parallel_size
-    device disable_access_log_for_endpoints distributed_timeout_seconds dp_supervisor_probe_failure_threshold
+    device distributed_timeout_seconds dp_supervisor_probe_failure_threshold
     dp_supervisor_probe_interval_s dp_supervisor_probe_timeout_s dp_sync_interval elastic_ep_max_dp_size
     encoder_cache_size endpoint_plugin_stop_timeout engram_config eplb_config expert_placement_strategy
     fault_tolerance_config fingerprint_mode fingerprint_value gdn_prefill_backend guided_decoding_backend ir_op_priority
@@ -65,8 +65,10 @@ IGNORED_LISTS = _names("""
 IGNORED = *IGNORED_SWITCHES, *IGNORED_VALUES, *IGNORED_LISTS
 # Flags of the server that vLLM's `EngineArgs` have too, or once had.
 SERVER_ONLY = _names("""
-    disable_fastapi_docs disable_log_requests enable_log_deltas enable_log_requests enable_prompt_tokens_details
-    headless max_log_len max_num_queued_reqs max_num_queued_tokens served_model_name shutdown_timeout
+    disable_access_log_for_endpoints disable_fastapi_docs disable_log_requests disable_log_stats
+    disable_uvicorn_access_log enable_log_deltas enable_log_requests enable_prompt_tokens_details
+    enable_request_id_headers headless max_log_len max_num_queued_reqs max_num_queued_tokens otlp_traces_endpoint
+    served_model_name shutdown_timeout
 """)
 
 
@@ -111,7 +113,6 @@ UNSUPPORTED = {
     **_each("quantization_config", "use --quantization, or `meshserve convert --quantize`"),
     **_each("kv_cache_dtype_skip_layers", "leave out --kv-cache-dtype", "list"),
     **_each("logprobs_mode", "logprobs are always the model's own", "value", ("raw_logprobs",)),
-    **_each("scheduling_policy", "requests are served as they come", "value", ("fcfs",)),
     **_each("allowed_local_media_path", "send images as data: URLs"),
     **_each("media_io_kwargs", "prepare the images in the client"),
     **_each("interleave_mm_strings", "put each image's placeholder in the text", "switch"),
@@ -131,7 +132,6 @@ UNSUPPORTED = {
         "aux_output_config diffusion_config ec_events_config ec_manager_config ec_transfer_config", _NO_SUCH_FEATURE
     ),
     **_each("kv_events_config mm_tensor_refs_config watermark_config", _NO_SUCH_FEATURE),
-    **_each("kv_offloading_size kv_transfer_config otlp_traces_endpoint", _NO_SUCH_FEATURE),
     **_each(
         "enable_mm_embeds enable_prompt_embeds enable_prompt_token_ids enable_scale_out", _NO_SUCH_FEATURE, "switch"
     ),

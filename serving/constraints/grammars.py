@@ -3,6 +3,7 @@
 import functools
 import json
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -22,6 +23,8 @@ Result = TypeVar("Result")
 _STACK_BYTES = 1 << 30
 _STACK_SIZE_LOCK = threading.Lock()
 _CACHED_GRAMMARS = 64
+# An ordinary schema takes milliseconds.
+COMPILE_SECONDS = 10.0
 # llguidance's own limits are met by an object of 500 optional properties. `TokenMask` bounds the time instead.
 _LIMITS: dict[str, Any] = {"max_items_in_row": 50_000, "step_max_items": 2_000_000}
 
@@ -53,8 +56,22 @@ class Grammars:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        # Callers copy a matcher before they advance it.
-        self.matcher = functools.lru_cache(_CACHED_GRAMMARS)(lambda text: _on_a_deep_stack(lambda: self._compile(text)))
+        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._start_compile)
+
+    def matcher(self, text: str) -> "LLMatcher":
+        """The compiled grammar, which callers copy before they advance it. Raises ValueError.
+
+        llguidance cannot be interrupted, so a compile that misses the deadline goes on, but is not started again.
+        """
+        _ = self.tokenizer
+        future, deadline = self._compiled(text)
+        try:
+            return future.result(max(deadline - time.monotonic(), 0))
+        except TimeoutError:
+            raise ValueError(f"it is too complex to compile within {COMPILE_SECONDS:g} s; simplify it") from None
+
+    def _start_compile(self, text: str) -> tuple[Future["LLMatcher"], float]:
+        return _on_a_deep_stack(lambda: self._compile(text)), time.monotonic() + COMPILE_SECONDS
 
     @functools.cached_property
     def tokenizer(self) -> "LLTokenizer":
@@ -79,7 +96,7 @@ def failure_of(matcher: "LLMatcher") -> str:
     return one_line(matcher.get_error())[:400]
 
 
-def _on_a_deep_stack(function: Callable[[], Result]) -> Result:
+def _on_a_deep_stack(function: Callable[[], Result]) -> Future[Result]:
     future: Future[Result] = Future()
 
     def run() -> None:
@@ -95,4 +112,4 @@ def _on_a_deep_stack(function: Callable[[], Result]) -> Result:
             threading.Thread(target=run, name="meshserve-grammar", daemon=True).start()
         finally:
             threading.stack_size(usual)
-    return future.result()
+    return future

@@ -34,11 +34,15 @@ def allowing_all(rows: int, vocab_size: int) -> np.ndarray:
 class TokenMask:
     """One sample's state under its grammar, allowed tokens and bad words, from which each step's mask is made."""
 
-    def __init__(self, constraints: Constraints, compiled: "LLMatcher | None", vocab_size: int) -> None:
+    def __init__(
+        self, constraints: Constraints, compiled: "LLMatcher | None", vocab_size: int, generated: Sequence[int] = ()
+    ) -> None:
         self._constraints = constraints
         self.compiled = compiled
         self._vocab_size = vocab_size
-        self._generated: list[int] = []
+        self._generated = list(generated)
+        # Those that it had when it came from another replica.
+        self._earlier = generated
         self._seconds = 0.0
 
     def allowed(self) -> np.ndarray:
@@ -85,7 +89,10 @@ class TokenMask:
     # These two are made late, so that samples which are still waiting hold nothing.
     @cached_property
     def _matcher(self) -> "LLMatcher | None":
-        return self.compiled and self.compiled.deep_copy()
+        matcher = self.compiled and self.compiled.deep_copy()
+        if matcher and self._earlier:
+            matcher.consume_tokens(list(self._earlier))
+        return matcher
 
     @cached_property
     def _always(self) -> np.ndarray:

@@ -11,6 +11,7 @@ from meshserve.model.adapters.adapter import Adapter
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.constraints.compiler import Compiled
 from meshserve.serving.engine.interface import Runner, StepFuture
+from meshserve.serving.engine.kv_connector import BetweenSteps, HostConnector
 from meshserve.serving.engine.scheduler.output import SchedulerOutput
 from meshserve.serving.engine.scheduler.scheduler import Scheduler
 from meshserve.serving.engine.scheduler.sequence import Sequence
@@ -45,14 +46,24 @@ class Engine:
         config: EngineConfig,
         commands: SimpleQueue[Any],
         span: Span = lambda *_, **__: contextlib.nullcontext(),
+        connector: HostConnector | None = None,
     ) -> None:
+        self._connector = connector
+        # Whether the last step had nothing to run or to wait for.
+        self._is_blocked = False
         self._runner = runner
         self._commands = commands
         self._span = span
         # In a pipeline, and after a draft, a sequence's next token has to come from the host.
         fast_path = runner.capacity.stages == 1 and not config.speculation
         prefix_caching = config.enable_prefix_caching and not runner.capacity.computes_every_token
-        self._scheduler = Scheduler(runner.capacity, prefix_caching=prefix_caching, fast_path=fast_path)
+        self._scheduler = Scheduler(
+            runner.capacity,
+            prefix_caching=prefix_caching,
+            fast_path=fast_path,
+            policy=config.scheduling_policy,
+            connector=connector,
+        )
         self._speculator = make_speculator(runner, self._scheduler, config)
         self._structured = StructuredOutputManager(runner.vocab_size, commands.put, self._fail)
         # Both oldest first.
@@ -97,13 +108,16 @@ class Engine:
                 # They need no further step, so the next one can have their slots and pages.
                 for chunk in (chunk for chunk in batch.chunks if chunk.samples):
                     self._scheduler.remove(chunk.sequence.request.id)
+        self._is_blocked = not (batch.tokens or self._in_flight)
         if len(self._in_flight) >= (max(stages, 2) if batch.tokens else 1):
             updates += self._update()
         return self._report(updates)._replace(admitted=tuple(chunk.sequence.request.id for chunk in batch.admitted))
 
     def take_commands(self, progress: Progress) -> bool:
         """Applies those that have arrived, waiting for one if there is nothing else to do. False means shut down."""
-        idle = not self.has_work
+        # The end of a load comes as a command.
+        awaits_pages = self._is_blocked and not self._utility_calls and self._connector and self._connector.loads
+        idle = bool(awaits_pages) or not self.has_work
         while idle or not self._commands.empty():
             progress.set_scheduling(not idle)
             command = self._commands.get()
@@ -113,12 +127,14 @@ class Engine:
             idle = False
         return True
 
-    def _apply(self, command: Command | Compiled) -> bool:
+    def _apply(self, command: Command | Compiled | BetweenSteps) -> bool:
         match command:
             case Submit(requests):
                 self._add(self._structured.add(list(map(self._with_adapter, requests))))
             case Compiled():
                 self._add(self._structured.release(command))
+            case BetweenSteps(function):
+                function(self._scheduler.pool)
             case Abort(request_ids):
                 for request_id in request_ids:
                     self._remove(request_id)
@@ -186,7 +202,7 @@ class Engine:
         report = StepReport(updates, self._scheduler.load, self._failures, utility_results, self._fast_path_tokens)
         self._failures = {}
         self._fast_path_tokens = {}
-        return report
+        return report._replace(kv_source=self._connector.source) if self._connector else report
 
     def _with_adapter(self, request: TokenRequest) -> TokenRequest:
         """A request only names its adapter, whose weights were sent once."""
@@ -194,7 +210,7 @@ class Engine:
 
     def _add(self, requests: list[TokenRequest]) -> None:
         for request in requests:
-            self._scheduler.add(request)
+            self._scheduler.add(request, group=requests[0].id)
 
     def _remove(self, request_id: int) -> None:
         self._scheduler.remove(request_id)

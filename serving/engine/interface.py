@@ -1,7 +1,7 @@
 """What the engine needs of whatever runs its model. `ModelRunner` implements it on devices. It imports no JAX."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -34,6 +34,36 @@ class StepFuture(Protocol):
 
     def result(self) -> StepOutput:
         """Waits for it. Steps must be waited for in order."""
+
+
+class HeadOrder(NamedTuple):
+    """Indices that take a page's KV heads to the model's own, and back to the devices' with copies and padding."""
+
+    stored: np.ndarray
+    held: np.ndarray
+
+
+class PageFormat(NamedTuple):
+    """What a replica's KV pages are like."""
+
+    # The same for two replicas that can use each other's.
+    name: str
+    # One for each array of a block.
+    heads: list[HeadOrder]
+    page_bytes: int
+
+
+class PageCopier(Protocol):
+    """Copies `capacity.copied_pages` KV pages at a time, between steps. A page past the last is padding."""
+
+    def read_pages(self, pages: np.ndarray) -> Callable[[], list[np.ndarray]]:
+        """Dispatches a read. Any thread may call the result, which waits for the contents."""
+
+    def stage_pages(self, contents: list[np.ndarray]) -> Any:
+        """Brings contents to the devices, and waits for that. It is for a thread other than the engine's."""
+
+    def write_pages(self, pages: np.ndarray, staged: Any) -> None:
+        """Dispatches a write of what `stage_pages` gave."""
 
 
 class Runner(Protocol):

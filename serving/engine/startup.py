@@ -23,6 +23,7 @@ from meshserve.model.loader.sources import Source, find_sources, sample_digest, 
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.engine.core import Engine
+from meshserve.serving.engine.kv_connector import HostConnector
 from meshserve.serving.engine.memory.devices import GIB, Device
 from meshserve.serving.engine.memory.drafts import drafting_capacity, read_drafter
 from meshserve.serving.engine.memory.local_devices import describe
@@ -39,7 +40,7 @@ from meshserve.serving.engine.worker.runtime import start_jax
 from meshserve.serving.engine.worker.shapes import StageSpec
 from meshserve.serving.engine.worker.updates import WeightUpdates
 from meshserve.serving.engine.worker.worker import Worker
-from meshserve.serving.protocol.engine_messages import EngineInfo, StepReport
+from meshserve.serving.protocol.engine_messages import AdaptableWeights, EngineInfo, StepReport
 from meshserve.serving.transport.process_group import ProcessGroup
 from meshserve.serving.util.progress import CHECKING, COMPILING, LOADING
 from meshserve.sharding.mesh import stage_meshes
@@ -54,6 +55,8 @@ class _IndexedModel(NamedTuple):
     # Every stage, and the sources of those that are on this process's devices. None for random weights.
     declared: list[Decoder]
     sources: list[list[Source]] | None
+    # Of a sample of the weights, where other ranks or replicas must have the same.
+    digest: str = "at random"
 
 
 def run_engine(
@@ -71,11 +74,28 @@ def run_engine(
     The others run the steps that it broadcasts. With `warm`, every program is compiled before `on_ready` is called.
     """
     runner, info = start_runner(config, folder, process_group, warm=warm)
+    connector = None if process_group.index else _connector(config, runner, info, process_group, commands)
     process_group.progress.enter(None)
-    on_ready(runner, info)
-    if process_group.index:
-        runner.executor.follow()
-    Engine(runner, config, commands, TraceAnnotation).run(report, process_group.progress)
+    try:
+        on_ready(runner, info)
+        if process_group.index:
+            runner.executor.follow()
+        Engine(runner, config, commands, TraceAnnotation, connector).run(report, process_group.progress)
+    finally:
+        if connector:
+            connector.close()
+
+
+def _connector(
+    config: EngineConfig, runner: ModelRunner, info: EngineInfo, process_group: ProcessGroup, commands: SimpleQueue[Any]
+) -> HostConnector | None:
+    if not runner.page_format:
+        return None
+    connector = HostConnector(runner.executor, runner.page_format, runner.capacity, info.host_pages, commands.put)
+    if (transfer := config.kv_transfer) and transfer.produces:
+        port = transfer.port and transfer.port + config.layout.replica_of(process_group.rank)
+        connector.serve(transfer.host or process_group.address or "127.0.0.1", port)
+    return connector
 
 
 def start_runner(
@@ -96,6 +116,9 @@ def start_runner(
     process_group.require_same("dtype", dtype.name if narrow_dtype is None else f"{dtype} from {narrow_dtype} weights")
     declared = architecture.declare_stages(placements, config.pipeline_layers)
     MemoryPlan(architecture, _own(declared), config, device, draft_architecture).require_fit()
+    adaptable = {name: shape for model in declared for name, shape in adaptable_shapes(model).items()}
+    if config.enable_lora and not process_group.rank:
+        process_group.to_coordinator(AdaptableWeights(adaptable, dtype.name))
 
     progress.enter(LOADING)
     with Readers(config.load_timeout, progress.meter) as readers:
@@ -130,6 +153,10 @@ def start_runner(
         weight_bytes / GIB, cache_bytes / GIB, f"{capacity.cache_tokens:,}",
     )  # fmt: skip
     runner.executor.prepare(warm=warm)
+    host_pages = 0
+    if config.copies_pages:
+        runner.page_format = stage.page_format(served.digest)
+        host_pages = int((config.kv_offloading_size or 0) * GIB) // runner.page_format.page_bytes
     return runner, EngineInfo(
         vocab_size=architecture.config.vocab_size,
         max_model_len=capacity.max_model_len,
@@ -141,7 +168,8 @@ def start_runner(
         page_size=capacity.page_size,
         weight_bytes=weight_bytes,
         cache_bytes=cache_bytes,
-        adaptable={name: shape for model in served.declared for name, shape in adaptable_shapes(model).items()},
+        host_pages=host_pages,
+        adaptable=adaptable,
     )
 
 
@@ -186,8 +214,10 @@ def _find(
         return expected
     checkpoint = expected.architecture.open_checkpoint(folder, config.load_format, readers)
     declared = expected.declared
-    if len(config.layout.ranks) > 1:
-        process_group.require_same(f"a sample of the {name}", sample_digest(checkpoint, readers))
+    has_peers = len(config.layout.ranks) > 1
+    digest = sample_digest(checkpoint, readers) if has_peers or config.kv_transfer else ""
+    if has_peers:
+        process_group.require_same(f"a sample of the {name}", digest)
     architecture = untie_if_different(expected.architecture, checkpoint, readers)
     placement = declared[0].placement
     if head_folder:
@@ -197,7 +227,7 @@ def _find(
     if architecture is not expected.architecture or types_depend_on_it:
         declared = [architecture.declare(stage.placement, checkpoint, stage.span) for stage in declared]
     return _IndexedModel(
-        architecture, declared, [find_sources(model, architecture, checkpoint) for model in _own(declared)]
+        architecture, declared, [find_sources(model, architecture, checkpoint) for model in _own(declared)], digest
     )
 
 
@@ -209,7 +239,7 @@ def _load(
     readers: Readers,
     process_group: ProcessGroup,
 ) -> ModelRunner:
-    architecture, declared, sources = indexed
+    architecture, declared, sources, _ = indexed
     models = [
         random_weights(model, config.seed or 0) if sources is None else load_weights(model, sources[number], readers)
         for number, model in enumerate(_own(declared))

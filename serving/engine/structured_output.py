@@ -81,7 +81,9 @@ class StructuredOutputManager:
     def _with_masks(self, requests: list[TokenRequest], matcher: Any) -> list[TokenRequest]:
         for request in requests:
             if request.constraints:
-                self._masks[request.id] = TokenMask(request.constraints, matcher, self._vocab_size)
+                self._masks[request.id] = TokenMask(
+                    request.constraints, matcher, self._vocab_size, request.generated or ()
+                )
         return requests
 
     def _drafts(self, batch: SchedulerOutput) -> dict[int, tuple[int, ...]]:

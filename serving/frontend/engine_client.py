@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from queue import SimpleQueue
 
 from meshserve.model.checkpoints.folder import ModelFolder
@@ -17,6 +17,7 @@ from meshserve.serving.cluster.engine_thread import EngineThread
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.frontend.inputs.requests import Prompt, RequestBuilder, Settings
 from meshserve.serving.frontend.inputs.tokenizer import Tokenizer
+from meshserve.serving.frontend.kv_transfer_params import kv_transfer_params_for
 from meshserve.serving.frontend.metrics import Metrics
 from meshserve.serving.frontend.outputs.generation import Generation
 from meshserve.serving.protocol.cluster_messages import SERVE, SERVE_WARM
@@ -27,6 +28,8 @@ from meshserve.serving.protocol.engine_messages import (
     EngineLoad,
     ForgetAdapter,
     RequestsLost,
+    ResetPrefixCache,
+    Sleep,
     StepReport,
     Submit,
     Task,
@@ -37,8 +40,11 @@ from meshserve.serving.protocol.engine_messages import (
 from meshserve.serving.protocol.errors import RequestError
 from meshserve.serving.protocol.outputs import RequestOutput
 from meshserve.serving.protocol.sampling_params import SamplingParams
+from meshserve.serving.util import checks
 
 logger = logging.getLogger(__name__)
+
+_ASLEEP = "the model is asleep; call wake_up first"
 
 
 class EngineClient:
@@ -77,19 +83,17 @@ class EngineClient:
         self._utility_calls: dict[int, Future[None]] = {}
         self._call_numbers = itertools.count()
         self._vocabulary_sent = False
+        self.is_asleep = False
+        self._sleep_lock = threading.Lock()
         # The digests of those that the engine has, least recently used first.
         self._adapters: OrderedDict[bytes, None] = OrderedDict()
         self._adapters_lock = threading.Lock()
 
-        def receive(message: Message | Exception) -> None:
-            if loop:
-                loop.call_soon_threadsafe(self._receive, message)
-            else:
-                self._receive(message)
-
+        self._loop = loop
+        receive = partial(self._on_loop, self._receive)
         self.engine: EngineThread | Coordinator
         # JAX aborts a process whose peer fails, so a rank that has peers never runs in the caller's.
-        if warm or len(config.layout.ranks) > 1 or config.uses_ray:
+        if warm or len(config.layout.ranks) > 1 or config.uses_ray or config.enable_sleep_mode:
             self.engine = Coordinator(config, folder, receive, SERVE_WARM if warm else SERVE)
         else:
             # Read first, so that a bad tokenizer fails before JAX has taken this process's devices.
@@ -116,7 +120,9 @@ class EngineClient:
         """Checks a request, and makes the generation that `submit` or `generate` runs."""
         settings = params if isinstance(params, Settings) else self.builder.settings(params, prompt.reply)
         requests = self.builder.requests(prompt, settings)
-        return Generation(request_id, prompt, requests, self.builder.tokenizer, settings.params)
+        generation = Generation(request_id, prompt, requests, self.builder.tokenizer, settings.params)
+        generation.returns_kv_source = settings.returns_kv_source
+        return generation
 
     def generate(self, generations: list[Generation], *, streaming: bool) -> Generator[RequestOutput, None, None]:
         """Submits the generations, and blocks for each result in turn. Closing the stream aborts what is left."""
@@ -142,6 +148,8 @@ class EngineClient:
             requests += generation.requests
         # Checked after they are registered, so that a failure at any moment reaches every generation.
         self.require_running()
+        if self.is_asleep:
+            raise EngineError(_ASLEEP)
         if any(request.params.structured_outputs for request in requests):
             self.send_vocabulary()
         if any(request.adapter for request in requests):
@@ -159,12 +167,39 @@ class EngineClient:
 
     def call(self, task: Task) -> Future[None]:
         """Has every rank run a task between two steps. The future raises ValueError if the task fails."""
+        if self.is_asleep and not isinstance(task, Sleep):
+            raise EngineError(_ASLEEP)
         number = next(self._call_numbers)
         done = Future[None]()
         self._utility_calls[number] = done
         self.require_running()
         self.engine.send(UtilityCall(number, task))
         return done
+
+    def reset_prefix_cache(self) -> None:
+        if not self.is_asleep:
+            self.call(ResetPrefixCache()).result()
+
+    def sleep(self, level: int) -> None:
+        """Aborts the open requests, and returns when the engine's processes have ended. Every level does that."""
+        if not self._config.enable_sleep_mode:
+            raise ValueError("sleep needs an engine that was started with enable_sleep_mode")
+        checks.integer("level", level, 0, 2)
+        with self._sleep_lock:
+            self.is_asleep = True
+            self._on_loop(self._abort_all)
+            self.call(Sleep(is_asleep=True)).result()
+
+    def wake_up(self) -> None:
+        """Returns when the model serves again. If it cannot start, this raises ValueError, and it stays asleep."""
+        with self._sleep_lock:
+            if self.is_asleep:
+                self.call(Sleep(is_asleep=False)).result()
+                self.is_asleep = False
+
+    def refuse_start(self, error: Exception) -> None:
+        """Has `wait_until_ready` stop the engine, and raise this."""
+        self._startup.put(error)
 
     def send_vocabulary(self) -> None:
         """Gives the engine what it needs to compile grammars, unless it has it already."""
@@ -204,6 +239,18 @@ class EngineClient:
         if self._error:
             raise EngineError(str(self._error))
 
+    def _on_loop(self, function: Callable[..., object], *arguments: object) -> None:
+        if self._loop:
+            self._loop.call_soon_threadsafe(function, *arguments)
+        else:
+            function(*arguments)
+
+    def _abort_all(self) -> None:
+        generations = set(self._generations.copy().values())
+        self.abort(generations)
+        for generation in generations:
+            generation.abort()
+
     def _submit_with_adapters(self, requests: list[TokenRequest]) -> None:
         """Sends an adapter's weights once, and after that only its digest."""
         send = self.engine.send
@@ -235,6 +282,8 @@ class EngineClient:
         stopped_by_text = []
         for update in updates:
             generation = self._generations.get(update.request_id)
+            if generation and generation.returns_kv_source and report.kv_source:
+                generation.kv_transfer_params = kv_transfer_params_for(report.kv_source)
             if generation and self._deliver(generation, update) and update.finish_reason is None:
                 stopped_by_text.append(update.request_id)
         if stopped_by_text:

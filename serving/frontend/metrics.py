@@ -49,6 +49,7 @@ DESCRIPTIONS = {
     **_COUNTERS,
     **{name: description for name, (_, description) in _ENGINE_COUNTERS.items()},
     "spec_decode_num_accepted_tokens_per_pos": "The same by position in the draft.",
+    "external_prefix_cache_hits": "Prompt tokens whose pages came from host memory or another replica.",
     "request_success": "Samples that have ended.",
     "num_requests_running": "Samples in the batch.",
     "num_requests_waiting": "Samples in the queue.",
@@ -160,6 +161,7 @@ class Metrics:
         load = self.load
         labels = self.labels
         totals = self.counts | {name: getattr(load, field) for name, (field, _) in _ENGINE_COUNTERS.items()}
+        totals["external_prefix_cache_hits"] = load.loaded_tokens
         finishes = self._finishes.copy().items()
         return [
             Gauge("vllm:num_requests_running", labels, load.running),

@@ -46,6 +46,7 @@ class PoolingRequest:
         params: PoolingParams | None,
         next_id: Callable[[], str],
         cache_salt: str | None = None,
+        priority: int = 0,
     ) -> None:
         if builder.pooling is None:
             raise RequestError("this model generates text; to embed with it, start it with convert set to embed")
@@ -56,6 +57,7 @@ class PoolingRequest:
         self._builder = builder
         self._config = builder.pooling
         self._next_id = next_id
+        self._priority = priority
         self._prompts = PoolingPrompts(builder, self._config, params, cache_salt)
         self._dimensions = _dimensions(self._config, params.dimensions)
         self._activates = self._config.use_activation if params.use_activation is None else params.use_activation
@@ -115,6 +117,7 @@ class PoolingRequest:
         return PoolingCall(firsts + seconds, results)
 
     def _generations(self, prompts: list[Prompt]) -> list[Generation]:
+        prompts = [each._replace(priority=self._priority) for each in prompts]
         return [Generation(self._next_id(), each, [self._builder.pooling_request(each)], None) for each in prompts]
 
     def _vectors(self, generations: list[Generation]) -> np.ndarray:

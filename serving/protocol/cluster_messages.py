@@ -71,6 +71,8 @@ class Failure(NamedTuple):
     secondary: bool = False
     # False if it is seen from outside, and so cannot say in what phase.
     says_where: bool = True
+    # Whether its process is gone, so that nothing more will be heard from it.
+    has_exited: bool = False
 
 
 class RequestsRejected(NamedTuple):

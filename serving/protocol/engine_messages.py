@@ -54,6 +54,13 @@ class PoolingSpans(NamedTuple):
     second_type: int
 
 
+class KVSource(NamedTuple):
+    """The address at which a replica gives out its KV pages."""
+
+    host: str
+    port: int
+
+
 @dataclass(frozen=True)
 class TokenRequest:
     """One sample of one prompt, already checked against the engine's limits."""
@@ -75,6 +82,12 @@ class TokenRequest:
     adapter: Adapter | None = None
     # Set for a pooling model, which gives one vector and no tokens.
     pooling: PoolingSpans | None = None
+    # Lower goes first, under the priority policy.
+    priority: int = 0
+    # The replica that has computed its prompt.
+    kv_source: KVSource | None = None
+    # Set if it has been moved from a replica that failed: the tokens that its client already has.
+    generated: list[int] | None = None
 
 
 class TokenLogprobs(NamedTuple):
@@ -143,7 +156,13 @@ class ResetPrefixCache(NamedTuple):
     """Forgets every cached page. Running requests are computed again."""
 
 
-Task = Trace | NewWeights | PauseAndRun | ResetPrefixCache
+class Sleep(NamedTuple):
+    """Ends the ranks' processes, which gives their devices back, or with `False` starts them again."""
+
+    is_asleep: bool
+
+
+Task = Trace | NewWeights | PauseAndRun | ResetPrefixCache | Sleep
 
 
 class UtilityCall(NamedTuple):
@@ -180,6 +199,8 @@ class EngineLoad(NamedTuple):
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    # From the host's memory or another replica.
+    loaded_tokens: int = 0
     # For each position in a draft, how often its token was accepted.
     accepted_by_position: tuple[int, ...] = ()
 
@@ -202,6 +223,8 @@ class StepReport(NamedTuple):
     fast_path_tokens: Mapping[int, int] = {}
     # The ids of the requests that have joined the batch.
     admitted: tuple[int, ...] = ()
+    # Set by a replica that gives out its KV pages.
+    kv_source: KVSource | None = None
 
     def all_updates(self) -> list[TokenUpdate]:
         plain = self.fast_path_tokens.items()
@@ -209,10 +232,23 @@ class StepReport(NamedTuple):
 
 
 class RequestsLost(NamedTuple):
-    """The requests of a replica that has failed, while other replicas go on."""
+    """Requests that are not moved again, since a second replica has failed under them."""
 
     request_ids: list[int]
     reason: str
+
+
+class ReplicasServing(NamedTuple):
+    """How many replicas take requests, whenever that changes."""
+
+    replicas: int
+
+
+class AdaptableWeights(NamedTuple):
+    """The shapes of the weights that adapters may change, which are known before any is loaded."""
+
+    adaptable: dict[str, tuple[int, int]]
+    dtype: str
 
 
 @dataclass(frozen=True)
@@ -230,5 +266,7 @@ class EngineInfo:
     # On the fullest device.
     weight_bytes: int = 0
     cache_bytes: int = 0
+    # The pages that each replica can keep in host memory.
+    host_pages: int = 0
     # The shapes of the weights that adapters may change.
     adaptable: dict[str, tuple[int, int]] = field(default_factory=dict)

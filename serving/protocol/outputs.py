@@ -87,6 +87,8 @@ class RequestOutput(ShownAsTable):
     # The first sample's.
     metrics: RequestStateStats | None = field(default=None, repr=False, compare=False)
     lora_request: Any = field(default=None, repr=False, compare=False)
+    # From a replica that only prefills, for the request to the one that decodes.
+    kv_transfer_params: dict[str, Any] | None = field(default=None, repr=False, compare=False)
 
     def _rows(self) -> dict[str, str]:
         prompt = self.prompt or str(self.prompt_token_ids)

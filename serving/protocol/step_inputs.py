@@ -77,6 +77,13 @@ class DraftInput(NamedTuple):
     settings: np.ndarray
 
 
+class PageCopy(NamedTuple):
+    """A copy of KV pages between two steps: out of the cache, or into it if there are `contents`."""
+
+    pages: np.ndarray
+    contents: list[np.ndarray] | None = None
+
+
 class SamplerOutput(NamedTuple):
     """The tokens and logprobs of one `LogitsBatch`, on the devices or read back."""
 

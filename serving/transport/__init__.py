@@ -1,1 +1,1 @@
-"""Messages between processes and hosts: their encoding, the TCP channel, and a replica's process group."""
+"""Messages between processes and hosts: their encoding, the TCP channel, a replica's process group, and KV pages."""

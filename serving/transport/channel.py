@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import hmac
+import os
 import secrets
 import socket
+import ssl
 import struct
 import threading
 from collections.abc import Callable
@@ -12,49 +14,71 @@ from queue import SimpleQueue
 from types import ModuleType
 from typing import Any
 
+from meshserve.serving.transport.tls import TlsStream, cluster_context
+
+SECRET_VARIABLE = "MESHSERVE_CLUSTER_SECRET"
+# Both of one length.
 _GREETING = b"meshserve control\n"
+_TLS_GREETING = b"meshserve ctl+tls\n"
 _NONCE_BYTES = 32
 _HANDSHAKE_SECONDS = 10
 # Of a message, and of the blob of its arrays. Like the handshake, this must stay as it is for `Hello` to be read.
 _SIZES = struct.Struct("!IQ")
 
 
-class WrongSecret(ConnectionError):
-    """The peer is meshserve, but has another secret."""
+class Refused(ConnectionError):
+    """The peer is meshserve, but the two do not trust each other. Trying again will not help."""
+
+
+class WrongSecret(Refused):
+    """The peer has another secret."""
 
 
 class MalformedMessage(ConnectionError):
     """The peer knows the secret, but has sent what this version cannot decode."""
 
 
-class Channel:
-    """A TCP connection between two processes that have each proved that they know a secret. It is not encrypted."""
+def shared_secret() -> str:
+    # One read from a file often ends in a newline on some hosts and not on others.
+    return os.environ.get(SECRET_VARIABLE, "").strip()
 
-    def __init__(self, connection: socket.socket, secret: str, *, accepted: bool) -> None:
+
+class Channel:
+    """A TCP connection between two processes that have each proved that they know a secret.
+
+    It is encrypted only if the environment names certificates.
+    """
+
+    def __init__(self, connection: socket.socket, secret: str, *, accepted: bool, timeout: float | None = None) -> None:
+        """Without a `timeout` for each wait, a watchdog must bound them."""
         self._socket = connection
         self._file = connection.makefile("rb")
+        self._sendall: Callable[[bytes], None] = connection.sendall
+        self._read_up_to: Callable[[int], bytes] = self._file.read
         try:
             self.own_address = connection.getsockname()[0]
             self.peer_address = connection.getpeername()[0]
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.settimeout(_HANDSHAKE_SECONDS)
             self._shake_hands(secret.encode(errors="surrogateescape"), accepted)
-            # From here on, a watchdog bounds every wait.
-            connection.settimeout(None)
+            connection.settimeout(timeout)
+        except ssl.SSLError as error:
+            self.close()
+            raise Refused(f"TLS failed: {getattr(error, 'verify_message', None) or error.reason}") from None
         except OSError:
             self.close()
             raise
 
     @classmethod
-    def connect(cls, address: tuple[str, int], secret: str) -> "Channel":
-        return cls(socket.create_connection(address, _HANDSHAKE_SECONDS), secret, accepted=False)
+    def connect(cls, address: tuple[str, int], secret: str, timeout: float | None = None) -> "Channel":
+        return cls(socket.create_connection(address, _HANDSHAKE_SECONDS), secret, accepted=False, timeout=timeout)
 
     def send(self, message: Any) -> None:
         """Sends a message. Only one thread at a time may send."""
         self.send_frame(frame(message))
 
     def send_frame(self, data: bytes) -> None:
-        self._socket.sendall(data)
+        self._sendall(data)
 
     def recv(self) -> Any:
         """Waits for the next message. Raises ConnectionError if there can be none."""
@@ -72,19 +96,32 @@ class Channel:
         self._socket.close()
 
     def _shake_hands(self, secret: bytes, accepted: bool) -> None:
-        self._socket.sendall(_GREETING + (own := secrets.token_bytes(_NONCE_BYTES)))
-        if self._read(len(_GREETING)) != _GREETING:
+        context = cluster_context(accepted=accepted)
+        greeting = _TLS_GREETING if context else _GREETING
+        self._sendall(greeting)
+        # Unbuffered, since TLS may begin straight after it.
+        their_greeting = b""
+        while len(their_greeting) < len(greeting) and (more := self._socket.recv(len(greeting) - len(their_greeting))):
+            their_greeting += more
+        if their_greeting not in (_GREETING, _TLS_GREETING):
             raise ConnectionError("it is not meshserve's control port")
+        if their_greeting != greeting:
+            raise Refused("only one of the two ends has MESHSERVE_CLUSTER_CERTFILE set")
+        if context:
+            stream = TlsStream(self._socket, context, accepted=accepted)
+            self._sendall = stream.sendall
+            self._read_up_to = stream.read
+        self._sendall(own := secrets.token_bytes(_NONCE_BYTES))
         theirs = self._read(_NONCE_BYTES)
         # With the side in it, a proof cannot be sent back as the other's.
-        self._socket.sendall(hmac.digest(secret, bytes([accepted]) + theirs + own, "sha256"))
+        self._sendall(hmac.digest(secret, bytes([accepted]) + theirs + own, "sha256"))
         expected = hmac.digest(secret, bytes([not accepted]) + own + theirs, "sha256")
         if not hmac.compare_digest(self._read(len(expected)), expected):
-            raise WrongSecret("its secret is another")
+            raise WrongSecret(f"its {SECRET_VARIABLE} is not this host's")
 
     def _read(self, size: int) -> bytes:
         with contextlib.suppress(ValueError):
-            if len(data := self._file.read(size)) == size:
+            if len(data := self._read_up_to(size)) == size:
                 return data
         raise ConnectionError("the connection has closed")
 

@@ -19,7 +19,8 @@ from meshserve.helpers import one_line
 from meshserve.model.adapters.adapter import Adapter
 from meshserve.serving.protocol import cluster_messages as cluster
 from meshserve.serving.protocol import engine_messages as engine
-from meshserve.serving.protocol.step_inputs import DraftInput, ForwardInput, SampleInput, StepResult
+from meshserve.serving.protocol.kv_messages import Pages, PagesRefused, PagesWanted
+from meshserve.serving.protocol.step_inputs import DraftInput, ForwardInput, PageCopy, SampleInput, StepResult
 from meshserve.serving.util.checks import plain_text
 from meshserve.serving.util.progress import Status
 
@@ -35,10 +36,12 @@ _MESSAGES: dict[str, Any] = {
             engine.Trace,
             engine.NewWeights,
             engine.ResetPrefixCache,
+            engine.AdaptableWeights,
             engine.EngineInfo,
             engine.StepReport,
         ),
-        *(DraftInput, ForwardInput, SampleInput, StepResult),
+        *(DraftInput, ForwardInput, PageCopy, SampleInput, StepResult),
+        *(Pages, PagesRefused, PagesWanted),
     )
 }
 # Each is a number and another message.

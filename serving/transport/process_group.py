@@ -32,7 +32,7 @@ class ProcessGroup:
         self.leader_address = ""
         self.progress = progress or Progress()
         self._ranks = ranks
-        self._to_coordinator = to_coordinator
+        self.to_coordinator = to_coordinator
         # The leader's to each follower, in order, or a follower's to the leader.
         self._channels: list[Channel] = []
 
@@ -46,7 +46,7 @@ class ProcessGroup:
                 self._channels[0].send(GroupJoin(self.index))
                 return
             with listen(self.address, 0) as listener:
-                self._to_coordinator(GroupPort(listener.getsockname()[1]))
+                self.to_coordinator(GroupPort(listener.getsockname()[1]))
                 self._channels = self._accept(listener, assignment.secret)
 
     def all_gather(self, value: Any) -> list[Any]:
@@ -68,7 +68,7 @@ class ProcessGroup:
         # So that no rank goes on while another is being refused.
         self.all_gather(None)
         # Replicas do not wait for each other, so the coordinator compares those.
-        self._to_coordinator(ConsistencyCheck(name, value))
+        self.to_coordinator(ConsistencyCheck(name, value))
 
     def broadcast(self, message: Any) -> None:
         """Sends the leader's message to every follower. On a follower it does nothing."""

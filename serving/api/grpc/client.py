@@ -77,10 +77,12 @@ class Client:
         model: str | None = None,
         request_id: str | None = None,
         timeout: float | None = None,
+        priority: int = 0,
         **chat: Unpack[ChatFields],
     ) -> RequestOutput:
         """Completes one prompt or answers one conversation. `model` names one of the server's adapters."""
         request = _request(prompt, sampling_params, request_id, model, chat)
+        request.priority = priority
         response = self._call(self._stub.Generate, request, timeout)
         return wire.result_from_wire(response, request.prompt or None, list(response.prompt_token_ids))
 
@@ -92,10 +94,12 @@ class Client:
         model: str | None = None,
         request_id: str | None = None,
         timeout: float | None = None,
+        priority: int = 0,
         **chat: Unpack[ChatFields],
     ) -> Generator[RequestOutput, None, None]:
         """Like `generate`, with each result holding only what is new. Closing the stream cancels the request."""
         request = _request(prompt, sampling_params, request_id, model, chat)
+        request.priority = priority
         call = self._stub.GenerateStream(request, timeout=timeout, metadata=self._metadata)
         prompt_token_ids: list[int] = []
         try:

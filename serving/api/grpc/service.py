@@ -1,7 +1,7 @@
 """The server's side of meshserve.v1.GenerateService."""
 
 import contextlib
-import uuid
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
@@ -10,9 +10,10 @@ from grpc.aio import ServicerContext
 
 from meshserve.proto import generate_pb2 as pb
 from meshserve.proto import generate_pb2_grpc
+from meshserve.serving.api.context import MAX_REQUEST_ID, RequestContext
 from meshserve.serving.api.grpc import wire
-from meshserve.serving.api.keys import INVALID_KEY_MESSAGE, ApiKeys
-from meshserve.serving.api.service import IMAGES, MAX_REQUEST_ID, SCHEMAS, URLS, QueueFull, Service
+from meshserve.serving.api.keys import INVALID_KEY_MESSAGE
+from meshserve.serving.api.service import IMAGES, SCHEMAS, URLS, QueueFull, Service
 from meshserve.serving.frontend.engine_client import EngineClient
 from meshserve.serving.frontend.inputs.chat import ChatOptions, template_variables
 from meshserve.serving.frontend.inputs.image_urls import is_inline
@@ -42,15 +43,19 @@ class GenerateService(generate_pb2_grpc.GenerateServiceServicer):
 
     async def Embed(self, request: pb.PoolingRequest, context: ServicerContext) -> pb.PoolingResponse:
         inputs = wire.pooling_inputs_from_wire
-        return await self._pool(request, context, len(request.inputs), lambda it: it.embed(inputs(request)))
+        return await self._pool("Embed", request, context, len(request.inputs), lambda it: it.embed(inputs(request)))
 
     async def Classify(self, request: pb.PoolingRequest, context: ServicerContext) -> pb.PoolingResponse:
         inputs = wire.pooling_inputs_from_wire
-        return await self._pool(request, context, len(request.inputs), lambda it: it.classify(inputs(request)))
+        return await self._pool(
+            "Classify", request, context, len(request.inputs), lambda it: it.classify(inputs(request))
+        )
 
     async def Score(self, request: pb.ScoreRequest, context: ServicerContext) -> pb.PoolingResponse:
         documents = request.documents
-        return await self._pool(request, context, len(documents), lambda it: it.score(request.queries, documents))
+        return await self._pool(
+            "Score", request, context, len(documents), lambda it: it.score(request.queries, documents)
+        )
 
     async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
         async with _errors_as_statuses(context):
@@ -81,13 +86,14 @@ class GenerateService(generate_pb2_grpc.GenerateServiceServicer):
 
     async def _pool(
         self,
+        method: str,
         request: pb.PoolingRequest | pb.ScoreRequest,
         context: ServicerContext,
         inputs: int,
         prepare: Callable[[PoolingRequest], PoolingCall[Any]],
     ) -> pb.PoolingResponse:
-        async with _errors_as_statuses(context):
-            request_id = _request_id(request.request_id)
+        async with self._observed(method, request, context) as own:
+            request_id = _request_id(request.request_id, own.request_id)
             params = wire.pooling_params_from_wire(request.pooling)
             results, _ = await self._service.pool(
                 inputs, lambda builder: prepare(PoolingRequest(builder, params, lambda: request_id))
@@ -105,14 +111,17 @@ class GenerateService(generate_pb2_grpc.GenerateServiceServicer):
     ) -> None:
         """Runs a request and writes its responses. gRPC cancels this on a disconnect, or when the deadline passes."""
         usage = pb.Usage()
-        started = self._service.generate(
-            lambda client: _prepare(client, request, self._service),
-            streaming=streaming,
-            pool=_pool_for(request),
-        )
-        async with _errors_as_statuses(context), started as stream:
+
+        def prepare(client: EngineClient) -> list[Generation]:
+            return _prepare(client, request, self._service, own.request_id)
+
+        started = self._service.generate(prepare, streaming=streaming, pool=_pool_for(request))
+        async with (
+            self._observed("GenerateStream" if streaming else "Generate", request, context) as own,
+            started as stream,
+        ):
             async for _, result in stream:
-                response = wire.result_to_wire(result, stream.generations[0].params)
+                response = await stream.run(wire.result_to_wire, result, stream.generations[0].params)
                 if not usage.prompt_tokens:
                     response.prompt_token_ids.extend(result.prompt_token_ids)
                 usage.prompt_tokens = len(result.prompt_token_ids)
@@ -121,12 +130,32 @@ class GenerateService(generate_pb2_grpc.GenerateServiceServicer):
                 response.usage.CopyFrom(usage)
                 await write(response)
 
+    @contextlib.asynccontextmanager
+    async def _observed(self, method: str, request: Any, context: ServicerContext) -> AsyncIterator[RequestContext]:
+        """Gives a call its `RequestContext`, its errors their statuses, and the access log its line."""
+        metadata = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
+        own = RequestContext.begin(metadata, request.ByteSize())
+        started = time.monotonic()
+        status = grpc.StatusCode.CANCELLED
+        try:
+            async with _errors_as_statuses(context):
+                yield own
+            status = grpc.StatusCode.OK
+        except grpc.aio.AbortError:
+            status = context.code()
+            raise
+        finally:
+            self._service.log.access(
+                context.peer(), "gRPC", method, status.name, time.monotonic() - started, own.request_id
+            )
+
 
 class RequireKey(grpc.aio.ServerInterceptor):
     """Rejects any call but a health check that does not bring an API key."""
 
-    def __init__(self, keys: ApiKeys) -> None:
-        self._keys = keys
+    def __init__(self, service: Service) -> None:
+        self._keys = service.keys
+        self._log = service.log
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         authorization = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
@@ -134,6 +163,7 @@ class RequireKey(grpc.aio.ServerInterceptor):
             return await continuation(handler_call_details)
 
         async def reject(requests: Any, context: ServicerContext) -> None:
+            self._log.access(context.peer(), "gRPC", handler_call_details.method, "UNAUTHENTICATED", 0, "-")
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, INVALID_KEY_MESSAGE)
 
         return grpc.stream_stream_rpc_method_handler(reject)
@@ -161,20 +191,20 @@ def _pool_for(request: pb.GenerateRequest) -> str | None:
     return SCHEMAS if request.sampling.HasField("structured_outputs") or request.tools else None
 
 
-def _request_id(given: str) -> str:
+def _request_id(given: str, default: str) -> str:
     if len(given) > MAX_REQUEST_ID:
         raise RequestError(f"request_id is longer than {MAX_REQUEST_ID} characters", "request_id")
-    return given or uuid.uuid4().hex
+    return given or default
 
 
-def _prepare(client: EngineClient, request: pb.GenerateRequest, service: Service) -> list[Generation]:
+def _prepare(client: EngineClient, request: pb.GenerateRequest, service: Service, default_id: str) -> list[Generation]:
     adapter = service.adapter_for(request.model)
     given = [name for name in ("prompt", "prompt_token_ids", "messages") if getattr(request, name)]
     if not given:
         raise RequestError("the prompt is empty: set one of prompt, prompt_token_ids and messages", "prompt")
     if len(given) > 1:
         raise RequestError(f"set only one of {' and '.join(given)}", given[0])
-    request_id = _request_id(request.request_id)
+    request_id = _request_id(request.request_id, default_id)
     builder = client.builder
     params = wire.params_from_wire(request.sampling, builder.model_defaults)
     keep_last = builder.keep_last(params.truncate_prompt_tokens, params.max_tokens)
@@ -198,5 +228,5 @@ def _prepare(client: EngineClient, request: pb.GenerateRequest, service: Service
     else:
         fields = {given[0]: getattr(request, given[0]), "multi_modal_data": {"image": [*request.images]}}
         prompt = builder.prompt(fields, keep_last=keep_last)
-    prompt = prompt._replace(cache_salt=request.cache_salt, adapter=adapter)
+    prompt = prompt._replace(cache_salt=request.cache_salt, adapter=adapter, priority=request.priority)
     return [client.prepare(request_id, prompt, params)]

@@ -1,6 +1,5 @@
 """The FastAPI application: its middleware, its error handlers and its routes."""
 
-import asyncio
 import time
 from typing import Any
 
@@ -12,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 import meshserve
 from meshserve.serving.api.anthropic import routes as anthropic
-from meshserve.serving.api.openai import pooling
+from meshserve.serving.api.openai import admin, pooling
 from meshserve.serving.api.openai.bodies import Body, DetokenizeBody, TokenizeBody
 from meshserve.serving.api.openai.chat import chat_completions
 from meshserve.serving.api.openai.completions import completions
@@ -22,6 +21,7 @@ from meshserve.serving.api.openai.guard import Guard
 from meshserve.serving.api.openai.responses import routes as responses
 from meshserve.serving.api.openai.responses.store import ResponseStore
 from meshserve.serving.api.service import READY, Service, pool_for_messages
+from meshserve.serving.config import environment
 from meshserve.serving.frontend.inputs.requests import RawPrompt, RequestBuilder
 from meshserve.serving.protocol.engine_messages import EngineError
 from meshserve.serving.protocol.errors import RequestError, error_param
@@ -65,13 +65,17 @@ def make_app(service: Service) -> FastAPI:
     def model_card(name: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": created, "owned_by": "meshserve", "root": service.model}
         if name in service.adapters:
-            card |= {"root": config.adapter_paths(service.model)[name], "parent": service.model_names[0]}
+            card |= {"root": service.adapter_paths[name], "parent": service.model_names[0]}
         return {"parent": None} | card | {"max_model_len": builder_for(Body(model=name)).info.max_model_len}
 
     app.post("/v1/completions")(completions)
     app.post("/v1/chat/completions")(chat_completions)
     for module in (responses, anthropic, pooling):
         app.include_router(module.router)
+    if config.enable_runtime_lora_updating:
+        app.include_router(admin.adapter_routes)
+    if environment.is_on("VLLM_SERVER_DEV_MODE"):
+        app.include_router(admin.development_routes)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -95,13 +99,18 @@ def make_app(service: Service) -> FastAPI:
             builder.check_in_vocabulary("tokens", body.tokens)
             service.checked_token_count(len(body.tokens))
             decode = builder.require_tokenizer().backend.decode_batch
-            (text,) = await asyncio.to_thread(decode, [body.tokens], skip_special_tokens=False)
+            (text,) = await service.in_a_thread(None, lambda: decode([body.tokens], skip_special_tokens=False))
         return json_response({"prompt": text})
 
     @app.get("/health")
     @app.get("/ping", include_in_schema=False)
     async def health() -> Response:
         return json_response({"phase": service.phase}, 200 if service.phase == READY else 503)
+
+    @app.get("/live")
+    async def live() -> Response:
+        """Also 200 while the model loads and while the server drains, when /health is not."""
+        return json_response({"phase": service.phase})
 
     @app.get("/metrics")
     async def metrics() -> Response:

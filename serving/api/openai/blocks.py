@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from meshserve.serving.api.openai.bodies import ChatBody
 from meshserve.serving.api.openai.conversation import ConversationHandler, render
 from meshserve.serving.api.openai.errors import ErrorResponse
-from meshserve.serving.api.openai.handler import Json, to_json
+from meshserve.serving.api.openai.handler import Json
+from meshserve.serving.api.openai.large_json import to_json
 from meshserve.serving.api.service import Service, pool_for_messages
 from meshserve.serving.protocol.errors import error_param
 from meshserve.serving.protocol.events import Event, Reasoning, Text, ToolCall, merged, text_of

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt
 
-from meshserve.serving.api.service import MAX_REQUEST_ID
+from meshserve.serving.api.context import MAX_REQUEST_ID
 from meshserve.serving.frontend.inputs.tools import MAX_TOOLS
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -79,7 +79,9 @@ class GenerationBody(SamplingFields):
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     cache_salt: str | None = None
+    priority: int | None = None
     request_id: str | None = Field(None, max_length=MAX_REQUEST_ID)
+    kv_transfer_params: dict[str, Any] | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
 
@@ -158,6 +160,7 @@ class PoolingBody(Body):
     prompt_name: str | None = None
     truncation_side: Literal["right"] | None = None
     cache_salt: str | None = None
+    priority: int | None = None
     request_id: str | None = Field(None, max_length=MAX_REQUEST_ID)
 
 

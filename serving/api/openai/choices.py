@@ -17,6 +17,7 @@ class ChoicesHandler(RequestHandler):
 
     # The `object` of a full response, and of a chunk.
     objects: ClassVar[tuple[str, str]]
+    takes_request_id = True
 
     def __init__(self, body: GenerationBody, service: Service) -> None:
         super().__init__(body, service)
@@ -41,7 +42,8 @@ class ChoicesHandler(RequestHandler):
 
     def full_response(self, results: dict[int, RequestOutput]) -> Json:
         choices = [choice for number in sorted(results) for choice in self._counted_choices(number, results[number])]
-        return {**self._envelope, "choices": choices, "usage": self._usage}
+        transfer = {"kv_transfer_params": given} if (given := results[0].kv_transfer_params) else {}
+        return {**self._envelope, "choices": choices, "usage": self._usage, **transfer}
 
     def end_of_stream(self, error: ErrorResponse | None) -> bytes:
         usage = [{**self._envelope, "choices": [], "usage": self._usage}] if self._stream_options.include_usage else []

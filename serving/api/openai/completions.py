@@ -31,7 +31,7 @@ class Completions(ChoicesHandler):
         super().__init__(body, service)
         # By choice, once it has started, and by prompt.
         self._writers: dict[int, LogprobWriter] = {}
-        self._prompt_logprobs: dict[int, Any] = {}
+        self._prompt_fields: dict[int, Json] = {}
 
     def prepare(self, client: EngineClient) -> list[Generation]:
         body = self._request
@@ -57,7 +57,12 @@ class Completions(ChoicesHandler):
         choice |= {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
         if index not in self._writers:
             self._writers[index] = LogprobWriter(self._tokenizer, body.logprobs or 0, tokens_as_ids=self.tokens_as_ids)
-            self._add_prompt(choice, result, self._prompt_logprobs.setdefault(number, result.prompt_logprobs))
+            if number not in self._prompt_fields:
+                self._prompt_fields[number] = self._fields_of_prompt(result)
+            choice |= self._prompt_fields[number]
+            if body.echo:
+                self._writers[index].offset = len(choice["text"]) if choice["logprobs"] else 0
+                choice["text"] += output.text
         if output.logprobs is not None:
             shown = not self._sampling.skip_special_tokens
             new = self._writers[index].for_completion(output.token_ids, output.logprobs, specials_shown=shown)
@@ -73,22 +78,22 @@ class Completions(ChoicesHandler):
         ):
             yield choice
 
-    def _add_prompt(self, choice: Json, result: RequestOutput, entries: Any) -> None:
+    def _fields_of_prompt(self, result: RequestOutput) -> Json:
+        """What each of a prompt's choices begins with."""
         body = self._request
         token_ids = result.prompt_token_ids
-        if body.return_token_ids:
-            choice["prompt_token_ids"] = token_ids
+        entries = result.prompt_logprobs
+        fields: Json = {"prompt_token_ids": token_ids} if body.return_token_ids else {}
         if body.prompt_logprobs is not None and entries:
-            choice["prompt_logprobs"] = as_prompt_logprobs(entries)
+            fields["prompt_logprobs"] = as_prompt_logprobs(entries)
         if body.echo:
-            text = result.prompt or (self._tokenizer.decode(token_ids) if self._tokenizer else "")
-            choice["text"] = text + choice["text"]
+            fields["text"] = text = result.prompt or (self._tokenizer.decode(token_ids) if self._tokenizer else "")
             if body.logprobs is not None and entries:
-                writer = self._writers[choice["index"]]
-                choice["logprobs"] = writer.for_completion(token_ids, entries, specials_shown=result.prompt is None)
+                writer = LogprobWriter(self._tokenizer, body.logprobs, tokens_as_ids=self.tokens_as_ids)
+                fields["logprobs"] = writer.for_completion(token_ids, entries, specials_shown=result.prompt is None)
                 # A tokenizer may add to a text or change it, so that its tokens do not add up to it.
-                choice["logprobs"]["text_offset"] = [min(at, len(text)) for at in choice["logprobs"]["text_offset"]]
-                writer.offset = len(text)
+                fields["logprobs"]["text_offset"] = [min(at, len(text)) for at in fields["logprobs"]["text_offset"]]
+        return fields
 
 
 def listed_prompts(name: str, given: Any) -> list[Any]:

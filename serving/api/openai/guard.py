@@ -6,13 +6,14 @@ from starlette.exceptions import HTTPException
 from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from meshserve.serving.api.context import current_request
 from meshserve.serving.api.keys import INVALID_KEY_MESSAGE
 from meshserve.serving.api.openai.errors import ErrorResponse
 from meshserve.serving.api.service import Service
 from meshserve.serving.config.server import MAX_REQUEST_BYTES
 
 # Probes and scrapers seldom have a key.
-_OPEN_PATHS = "/health", "/ping", "/metrics"
+OPEN_PATHS = "/health", "/live", "/ping", "/metrics"
 _TOO_LARGE = f"the body is larger than the limit of {MAX_REQUEST_BYTES >> 20} MiB"
 
 
@@ -24,20 +25,20 @@ class Guard:
         self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
+        context = current_request.get()
         complete = False
 
         async def receive_within_limits() -> Message:
-            nonlocal received, complete
+            nonlocal complete
             if complete:
                 return await receive()
             try:
                 message = await asyncio.wait_for(receive(), self._service.config.stream_timeout)
             except TimeoutError:
                 raise HTTPException(408, "the body has stopped arriving") from None
-            received += len(message.get("body", b""))
+            context.body_bytes += len(message.get("body", b""))
             complete = not message.get("more_body")
-            if received > MAX_REQUEST_BYTES:
+            if context.body_bytes > MAX_REQUEST_BYTES:
                 raise HTTPException(413, _TOO_LARGE)
             return message
 
@@ -50,7 +51,7 @@ class Guard:
         headers = dict(scope["headers"])
         # The second is Anthropic's way.
         offered = headers.get(b"authorization", b""), b"Bearer " + headers.get(b"x-api-key", b"")
-        if get_route_path(scope) not in _OPEN_PATHS and not any(map(self._service.keys.accepts, offered)):
+        if get_route_path(scope) not in OPEN_PATHS and not any(map(self._service.keys.accepts, offered)):
             return ErrorResponse(401, INVALID_KEY_MESSAGE, code="invalid_api_key")
         if len(scope["headers"]) > (most := self._service.config.h11_max_header_count):
             return ErrorResponse(431, f"the request has more than {most:,} headers")

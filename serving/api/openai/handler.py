@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterable, Iterator
@@ -11,10 +10,13 @@ from typing import Any, ClassVar
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from meshserve.serving.api.context import current_request
 from meshserve.serving.api.openai.bodies import GenerationBody
-from meshserve.serving.api.openai.errors import ErrorResponse, json_response
+from meshserve.serving.api.openai.errors import ErrorResponse
+from meshserve.serving.api.openai.large_json import json_pieces, to_json
 from meshserve.serving.api.openai.sampling import check_supported, sampling_fields, structured_outputs_of
-from meshserve.serving.api.service import SCHEMAS, ResultStream, Service
+from meshserve.serving.api.result_stream import ResultStream
+from meshserve.serving.api.service import SCHEMAS, Service
 from meshserve.serving.frontend.engine_client import EngineClient
 from meshserve.serving.frontend.inputs.requests import Prompt
 from meshserve.serving.frontend.outputs.generation import Generation
@@ -32,7 +34,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_SEND_BYTES = 1 << 18
 
 
 class RequestHandler(Response, ABC):
@@ -44,6 +46,8 @@ class RequestHandler(Response, ABC):
     id_prefix: ClassVar[str]
     # Whether a `max_tokens` that the context has no room for is an error. Otherwise it is lowered.
     max_tokens_must_fit: ClassVar[bool] = True
+    # Whether a response's id is made from X-Request-Id. One that is the key to a stored response must not be.
+    takes_request_id: ClassVar[bool] = False
 
     def __init__(self, body: GenerationBody, service: Service) -> None:
         super().__init__()
@@ -52,7 +56,9 @@ class RequestHandler(Response, ABC):
         self.service = service
         self._request = body
         self.streaming = bool(body.stream)
-        self.id = self.id_prefix + (body.request_id or uuid.uuid4().hex)
+        own_id = current_request.get().request_id if self.takes_request_id else uuid.uuid4().hex
+        self.id = self.id_prefix + (body.request_id or own_id)
+        self._is_heavy = False
         self.model = body.model or service.model_names[0]
         self._structured_outputs = structured_outputs_of(body)
         # The thread pool that prepares it.
@@ -78,7 +84,8 @@ class RequestHandler(Response, ABC):
         """The last events."""
 
     def events(self, chunks: Iterable[Json]) -> bytes:
-        return "".join(f"data: {to_json(chunk)}\n\n" for chunk in chunks).encode()
+        texts = ("".join(json_pieces(chunk)) for chunk in chunks) if self._is_heavy else map(to_json, chunks)
+        return "".join(f"data: {text}\n\n" for text in texts).encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await until_disconnect(self._respond(scope, receive, send), receive)
@@ -89,16 +96,20 @@ class RequestHandler(Response, ABC):
                 if self.streaming:
                     await self._send_events(stream, send)
                     return
-                response = json_response(self.full_response({number: result async for number, result in stream}))
+                results = {number: result async for number, result in stream}
+                write = json_pieces if stream.is_heavy else lambda body: [to_json(body)]
+                pieces = await stream.run(lambda: write(self.full_response(results)))
         except Exception as error:
-            response = ErrorResponse.of(error).response_to(scope)
-        await response(scope, receive, send)
+            await ErrorResponse.of(error).response_to(scope)(scope, receive, send)
+        else:
+            await _send_json(pieces, send)
 
     async def _send_events(self, stream: ResultStream, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async for number, result in stream:
-                if events := self.events(self.chunks(number, result)):
+                self._is_heavy = stream.is_heavy
+                if events := await stream.run(self.events, self.chunks(number, result)):
                     await send({"type": "http.response.body", "body": events, "more_body": True})
             last = self.end_of_stream(None)
         except Exception as error:
@@ -148,7 +159,9 @@ class RequestHandler(Response, ABC):
                 )
                 raise context_overflow(problem, longest, "max_tokens")
             self._prompt_tokens += length
-            prompt = prompt._replace(cache_salt=self._request.cache_salt, adapter=self._adapter)
+            prompt = prompt._replace(
+                cache_salt=self._request.cache_salt, adapter=self._adapter, priority=self._request.priority or 0
+            )
             return client.prepare(self.id, prompt, self._settings)
 
     @contextlib.contextmanager
@@ -161,6 +174,20 @@ class RequestHandler(Response, ABC):
                 raise
             with error_param(name):
                 raise
+
+
+async def _send_json(pieces: list[str], send: Send) -> None:
+    """Sends ASCII text a part at a time, as the client reads it."""
+    headers = [(b"content-length", b"%d" % sum(map(len, pieces))), (b"content-type", b"application/json")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    body = bytearray()
+    for piece in pieces:
+        if len(body) > _SEND_BYTES:
+            await send({"type": "http.response.body", "body": bytes(body), "more_body": True})
+            body.clear()
+            await asyncio.sleep(0)
+        body += piece.encode()
+    await send({"type": "http.response.body", "body": bytes(body)})
 
 
 async def until_disconnect(respond: Awaitable[None], receive: Receive) -> None:

@@ -2,7 +2,6 @@
 
 import base64
 import time
-import uuid
 from collections.abc import Callable
 from typing import Generic
 
@@ -10,10 +9,12 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
+from meshserve.serving.api.context import current_request
 from meshserve.serving.api.openai.bodies import ClassifyBody, EmbeddingBody, PoolingBody, RerankBody, ScoreBody
 from meshserve.serving.api.openai.completions import listed_prompts
 from meshserve.serving.api.openai.errors import ErrorResponse
-from meshserve.serving.api.openai.handler import Json, to_json, until_disconnect
+from meshserve.serving.api.openai.handler import Json, until_disconnect
+from meshserve.serving.api.openai.large_json import to_json
 from meshserve.serving.api.openai.sampling import refuse_fields
 from meshserve.serving.api.service import Service
 from meshserve.serving.frontend.inputs.requests import RequestBuilder
@@ -28,7 +29,7 @@ from meshserve.serving.protocol.pooling import (
 )
 
 router = APIRouter()
-_UNSUPPORTED = "chat_template", "instruction", "max_tokens_per_doc", "max_tokens_per_query", "messages", "priority"
+_UNSUPPORTED = "chat_template", "instruction", "max_tokens_per_doc", "max_tokens_per_query", "messages"
 
 
 @router.post("/v1/embeddings")
@@ -111,7 +112,8 @@ class _PoolingHandler(Response, Generic[Output]):
         self._service.adapter_for(body.model)
         refuse_fields(body, _UNSUPPORTED)
         self._cache_salt = body.cache_salt
-        self._id = f"{id_prefix}-{body.request_id or uuid.uuid4().hex}"
+        self._priority = body.priority or 0
+        self._id = f"{id_prefix}-{body.request_id or current_request.get().request_id}"
         self._model = body.model or self._service.model_names[0]
         self._params = PoolingParams(
             dimensions=body.dimensions,
@@ -129,7 +131,9 @@ class _PoolingHandler(Response, Generic[Output]):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         def prepare(builder: RequestBuilder) -> PoolingCall[Output]:
-            return self._prepare(PoolingRequest(builder, self._params, lambda: self._id, self._cache_salt))
+            return self._prepare(
+                PoolingRequest(builder, self._params, lambda: self._id, self._cache_salt, self._priority)
+            )
 
         try:
             results, tokens = await self._service.pool(self._inputs, prepare)

@@ -10,7 +10,7 @@ from meshserve.serving.protocol.structured_outputs import KINDS
 _SAMPLING_FIELDS = SamplingFields.model_fields.keys() - Body.model_fields.keys()
 # Ignoring one of these would give an answer to a different question.
 _UNSUPPORTED = (
-    *("audio", "functions", "logits_processors", "logprob_token_ids", "priority", "prompt_embeds", "structural_tag"),
+    *("audio", "functions", "logits_processors", "logprob_token_ids", "prompt_embeds", "structural_tag"),
     *("suffix", "use_beam_search"),
 )
 
@@ -32,6 +32,8 @@ def check_supported(body: GenerationBody) -> None:
 def sampling_fields(body: GenerationBody, overrides: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `SamplingParams` that the request sets."""
     given = {name: getattr(body, name) for name in _SAMPLING_FIELDS} | overrides
+    if body.kv_transfer_params:
+        given["extra_args"] = {"kv_transfer_params": body.kv_transfer_params}
     if given["stop"] == "":
         given["stop"] = None
     return {name: value for name, value in given.items() if value is not None}

@@ -31,6 +31,7 @@ class AsyncLLM:
         request_id: str,
         *,
         lora_request: LoRARequest | None = None,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields results as `sampling_params.output_kind` asks. Cancelling or closing it aborts the request."""
         engine = self._engine
@@ -42,7 +43,9 @@ class AsyncLLM:
             with contextlib.suppress(RuntimeError):
                 loop.call_soon_threadsafe(has_output.set)
 
-        generation = await asyncio.to_thread(engine._prepare, request_id, prompt, sampling_params, lora_request)
+        generation = await asyncio.to_thread(
+            engine._prepare, request_id, prompt, sampling_params, lora_request, priority
+        )
         engine._start(generation, wake)
         is_finished = False
         try:
@@ -79,6 +82,15 @@ class AsyncLLM:
 
     async def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         return await asyncio.to_thread(self._engine.reset_prefix_cache)
+
+    async def sleep(self, level: int = 1) -> None:
+        await asyncio.to_thread(self._engine.sleep, level)
+
+    async def wake_up(self, tags: list[str] | None = None) -> None:
+        await asyncio.to_thread(self._engine.wake_up, tags)
+
+    async def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping()
 
     async def check_health(self) -> None:
         """Raises EngineError if the engine has failed or been shut down."""

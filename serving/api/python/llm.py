@@ -46,6 +46,7 @@ logger = logging.getLogger(__name__)
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+Priorities = int | Sequence[int] | None
 
 
 class LLM(ShownAsTable):
@@ -72,9 +73,11 @@ class LLM(ShownAsTable):
         *,
         use_tqdm: bool = True,
         lora_request: Adapters = None,
+        priority: Priorities = None,
     ) -> list[RequestOutput]:
         """Completes the prompts as one batch, and returns their results in order."""
-        generations = self._prepare(_prompts(prompts), self.llm_engine._read_prompt, sampling_params, lora_request)
+        read = self.llm_engine._read_prompt
+        generations = self._prepare(_prompts(prompts), read, sampling_params, lora_request, priority)
         return self._run_to_end(generations, use_tqdm)
 
     def chat(
@@ -227,6 +230,14 @@ class LLM(ShownAsTable):
         """Forgets every cached prefix."""
         return self.llm_engine.reset_prefix_cache()
 
+    def sleep(self, level: int = 1) -> None:
+        """Gives back all of the devices' memory, until `wake_up`. It needs `enable_sleep_mode=True`."""
+        self.llm_engine.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Loads the model again, with the last of `update_weights`. Whatever the `tags`, all of it wakes."""
+        self.llm_engine.wake_up(tags)
+
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses: the defaults, changed by generation_config.json."""
         return SamplingParams(**self._builder.model_defaults)
@@ -263,11 +274,15 @@ class LLM(ShownAsTable):
     def _rows(self) -> dict[str, str]:
         return engine_summary(self._builder.config, self._builder.info, self._client.load)
 
-    def _prepare(self, inputs: list[Any], read: ReadPrompt, params: Params, lora_request: Adapters) -> list[Generation]:
+    def _prepare(
+        self, inputs: list[Any], read: ReadPrompt, params: Params, lora_request: Adapters, priority: Priorities = None
+    ) -> list[Generation]:
         each = _for_each(inputs, "sampling_params", self.get_default_sampling_params() if params is None else params)
         request_ids = list(itertools.islice(self._request_ids, len(inputs)))
         adapters = _for_each(inputs, "lora_request", lora_request)
-        return self.llm_engine._prepare_all(request_ids, inputs, read, each, adapters)
+        return self.llm_engine._prepare_all(
+            request_ids, inputs, read, each, adapters, _for_each(inputs, "priority", priority)
+        )
 
     def _chat_reader(self, template_options: Mapping[str, Any]) -> ReadPrompt:
         # As in vLLM, `text` is nothing but the structure that was asked for, unless a reasoning parser is named.

@@ -13,7 +13,7 @@ from meshserve.serving.frontend.engine_client import EngineClient
 from meshserve.serving.frontend.inputs.adapters import AdapterCache, LoRARequest
 from meshserve.serving.frontend.inputs.requests import Prompt
 from meshserve.serving.frontend.outputs.generation import Generation
-from meshserve.serving.protocol.engine_messages import EngineError, ResetPrefixCache
+from meshserve.serving.protocol.engine_messages import EngineError
 from meshserve.serving.protocol.errors import RequestError
 from meshserve.serving.protocol.metrics import Metric
 from meshserve.serving.protocol.outputs import RequestOutput
@@ -70,10 +70,16 @@ class LLMEngine:
         )
 
     def add_request(
-        self, request_id: str, prompt: PromptType, params: SamplingParams, *, lora_request: LoRARequest | None = None
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
     ) -> None:
         """Checks a request, and starts it. Its id must differ from those of the unfinished ones."""
-        self._start(self._prepare(request_id, prompt, params, lora_request), self._ready.put)
+        self._start(self._prepare(request_id, prompt, params, lora_request, priority), self._ready.put)
 
     def step(self) -> list[RequestOutput]:
         """Waits for new tokens, and returns a result for each request that has some, as its `output_kind` asks.
@@ -109,8 +115,19 @@ class LLMEngine:
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         """Forgets every cached prefix. Requests that are running are computed again, so it always returns True."""
-        self._client.call(ResetPrefixCache()).result()
+        self._client.reset_prefix_cache()
         return True
+
+    def sleep(self, level: int = 1) -> None:
+        """Aborts the open requests, and gives back all of the devices' memory. It needs `enable_sleep_mode`."""
+        self._client.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Loads the model again, with the last of `update_weights`. Whatever the `tags`, all of it wakes."""
+        self._client.wake_up()
+
+    def is_sleeping(self) -> bool:
+        return self._client.is_asleep
 
     def get_metrics(self) -> list[Metric]:
         """The present values of the metrics that a server has."""
@@ -121,9 +138,14 @@ class LLMEngine:
         self._close()
 
     def _prepare(
-        self, request_id: str, prompt: PromptType, params: SamplingParams, lora_request: LoRARequest | None
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        lora_request: LoRARequest | None,
+        priority: int,
     ) -> Generation:
-        return self._prepare_all([request_id], [prompt], self._read_prompt, [params], [lora_request])[0]
+        return self._prepare_all([request_id], [prompt], self._read_prompt, [params], [lora_request], [priority])[0]
 
     def _read_prompt(self, prompt: Any, keep_last: int | None) -> Prompt:
         return self._builder.prompt(prompt, keep_last=keep_last)
@@ -135,6 +157,7 @@ class LLMEngine:
         read: ReadPrompt,
         params: Sequence[SamplingParams],
         lora_requests: Sequence[LoRARequest | None],
+        priorities: Sequence[int | None],
     ) -> list[Generation]:
         """Makes a generation for each input, so that all are checked before any runs."""
         generations = []
@@ -143,7 +166,8 @@ class LLMEngine:
                 own = params[number] if isinstance(params[number], SamplingParams) else checked_copy(params[number])
                 keep_last = own.truncate_prompt_tokens and checked_copy(own).truncate_prompt_tokens
                 prompt = read(inputs[number], self._builder.keep_last(keep_last, own.max_tokens))
-                generations.append(self._client.prepare(request_ids[number], prompt._replace(adapter=adapter), own))
+                prompt = prompt._replace(adapter=adapter, priority=priorities[number] or 0)
+                generations.append(self._client.prepare(request_ids[number], prompt, own))
             except ValueError as error:
                 cause = RequestError.of(error)
                 message = f"prompt {number}: {cause}" if len(inputs) > 1 else str(cause)

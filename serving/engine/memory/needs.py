@@ -17,7 +17,7 @@ from meshserve.model.loader.lora import declare_loras
 from meshserve.model.quantization.method import QuantizedLinear
 from meshserve.model.text.decoder import Decoder
 from meshserve.serving.engine.memory.devices import GIB, Device
-from meshserve.serving.engine.scheduler.capacity import Capacity
+from meshserve.serving.engine.scheduler.capacity import COPIES_IN_FLIGHT, Capacity
 from meshserve.sharding.dims import split, split_heads
 from meshserve.sharding.mesh import sharding
 
@@ -57,6 +57,11 @@ def bytes_per_device(tree: Any) -> int:
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def whole_page_bytes(model: Decoder, page_size: int) -> int:
+    """The size of one KV page, over all devices."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model.cache_shapes(1, page_size)))
+
+
 def weights_read(model: Decoder, streams: float) -> float:
     """Bytes of weights that one device reads in a decode step.
 
@@ -79,6 +84,7 @@ def _working_bytes(model: Decoder, capacity: Capacity) -> int:
         # The tapped inputs, in their buffer and on their way there, and the head's states.
         hidden *= 2 + 2 * len(model.tapped_layers)
     state = 2 * all_logits + page_tables + hidden + bytes_per_device(feature_table(model, capacity))
+    state += 2 * COPIES_IN_FLIGHT * capacity.copied_pages * whole_page_bytes(model, capacity.page_size)
 
     # The multiples here and below are fitted to XLA's memory analysis, which a test holds them to.
     sampling = all_logits // model.placement.mesh.size + 13 * all_logits // 4

@@ -21,7 +21,7 @@ from meshserve.model.text.decoder import Decoder
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.engine.memory.devices import GIB, Device
 from meshserve.serving.engine.memory.drafts import drafting_capacity
-from meshserve.serving.engine.memory.needs import Needs
+from meshserve.serving.engine.memory.needs import Needs, whole_page_bytes
 from meshserve.serving.engine.scheduler.capacity import Capacity
 from meshserve.sharding.mesh import abstract_mesh
 
@@ -40,6 +40,9 @@ _FEWEST_STATES_WANTED = 64
 _FULLEST = 0.95
 # Beyond this, devices are so many that they are no remedy.
 _MESH_SIZES = (*range(1, 17), 24, 32, 48, 64)
+# One copy of KV pages to or from the host is about this large.
+_COPY_BYTES = 32 << 20
+_MOST_COPIED_PAGES = 16
 
 
 def choose_dtype(requested: str, architecture: Architecture, stored: StoredConfig, device: Device) -> np.dtype:
@@ -332,6 +335,7 @@ def _requested_capacity(
     capacity = replace(
         capacity,
         stages=config.pipeline_parallel_size,
+        copied_pages=_copied_pages(model, config),
         cheap_tokens=8 if device.is_cpu else 128,
         max_draft_tokens=config.speculation.num_speculative_tokens if config.speculation else 0,
         adapter_slots=config.max_loras * config.enable_lora,
@@ -362,3 +366,14 @@ def _requested_capacity(
     # A row of an image crosses several tiles, which a step must be able to hold together.
     tiles = image_tiles + max_step_tokens // tiling.tile_features
     return replace(capacity, tile_features=tiling.tile_features, max_step_tiles=tiles)
+
+
+def _copied_pages(model: Decoder, config: EngineConfig) -> int:
+    if not config.copies_pages:
+        return 0
+    if model.config.pooler or not model.cache_layout.can_roll_back:
+        raise ValueError(
+            "kv_offloading_size and kv_transfer_config do not work with recurrent layers, nor with a model that "
+            "embeds or classifies"
+        )
+    return min(max(_COPY_BYTES // whole_page_bytes(model, config.block_size), 1), _MOST_COPIED_PAGES)

@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from meshserve.helpers import cdiv
 from meshserve.serving.engine.scheduler import step_sizes
 
+# Of KV pages, in each direction between the devices and the host.
+COPIES_IN_FLIGHT = 8
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -51,6 +54,8 @@ class Capacity:
     computes_every_token: bool = False
     # Whether a prompt's tokens all see each other, and so must be in one step.
     whole_prompts: bool = False
+    # The pages that one copy to or from the host moves. Zero without offloading or transfers.
+    copied_pages: int = 0
     # These three decide the sizes that steps are padded to.
     on_gpu: bool = False
     native_kernels: bool = False

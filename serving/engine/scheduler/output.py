@@ -51,6 +51,8 @@ class SchedulerOutput:
     chunks: list[Chunk] = field(default_factory=list)
     # The chunks whose sequences have just taken a slot.
     admitted: list[Chunk] = field(default_factory=list)
+    # Those that stop short of their prompt's end.
+    partway: list[Chunk] = field(default_factory=list)
     tokens: int = 0
     # These are counted in `tokens` too.
     draft_tokens: int = 0
@@ -61,8 +63,3 @@ class SchedulerOutput:
     @property
     def sequences(self) -> int:
         return len(self.decodes) + len(self.chunks)
-
-    @property
-    def ends_partway(self) -> bool:
-        """Whether the last chunk stops short of its prompt's end."""
-        return bool(self.chunks) and not self.chunks[-1].samples

@@ -1,13 +1,15 @@
 """The allocator of KV cache pages, and of the slots of recurrent states."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 
 class PagePool:
     """A pool of reference-counted pages. A free page keeps its key, and so its contents, until it is reused."""
 
-    def __init__(self, num_pages: int) -> None:
+    def __init__(self, num_pages: int, before_eviction: Callable[["PagePool"], None] | None = None) -> None:
+        """`before_eviction` is called when the first of `eviction_order` is about to be reused."""
+        self._before_eviction = before_eviction
         self._references = [0] * num_pages
         # In the order they will be handed out: those without a key, then the least recently used.
         self._free = OrderedDict.fromkeys(range(num_pages))
@@ -26,11 +28,17 @@ class PagePool:
         return page in self._free
 
     def allocate(self) -> int:
+        if self._before_eviction and next(iter(self._free)) in self._key_by_page:
+            self._before_eviction(self)
         page, _ = self._free.popitem(last=False)
         if page in self._key_by_page:
             del self._page_by_key[self._key_by_page.pop(page)]
         self._references[page] = 1
         return page
+
+    def eviction_order(self) -> Iterator[tuple[Hashable, int]]:
+        """The keys and numbers of the free pages that have contents, least recently used first."""
+        return ((self._key_by_page[page], page) for page in self._free if page in self._key_by_page)
 
     def share(self, page: int) -> None:
         self._free.pop(page, None)

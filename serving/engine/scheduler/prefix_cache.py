@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from meshserve.serving.engine.scheduler.capacity import Capacity
 from meshserve.serving.engine.scheduler.page_pool import PagePool
@@ -22,6 +22,30 @@ class PrefixCache:
 
         With recurrent layers, a start is usable only if `has_state` is true of its length.
         """
+        longest = self._longest(sequence, self._holds, has_state)
+        first_seen = self._capacity.first_page_seen
+        runs = [PageRun(first_seen(group, longest * self._page_size)) for group in range(len(self._capacity.windows))]
+        for group, run in enumerate(runs):
+            run.pages.extend(self._pool[self._key(sequence, group, number)] for number in range(run.first, longest))
+        return runs
+
+    def keys_of_match(self, sequence: Sequence, is_elsewhere: Callable[[Hashable], bool]) -> list[Hashable]:
+        """The keys, in order, of the pages that `match` would give if those that are elsewhere were here."""
+        longest = self._longest(sequence, lambda key: self._holds(key) or is_elsewhere(key), None)
+        groups = range(len(self._capacity.windows))
+        firsts = [self._capacity.first_page_seen(group, longest * self._page_size) for group in groups]
+        return [self._key(sequence, group, n) for n in range(longest) for group in groups if n >= firsts[group]]
+
+    def _holds(self, key: Hashable) -> bool:
+        return self._pool.find(key) is not None
+
+    def _longest(
+        self,
+        sequence: Sequence,
+        has_page: Callable[[Hashable], bool],
+        has_state: Callable[[Sequence, int], bool] | None,
+    ) -> int:
+        """The length, in pages, of the longest usable start."""
         # A token must run through the model to give logits: the last one, and any that gives a prompt logprob.
         pending = sequence.pending_logprob_positions
         usable = pending.start if pending else len(sequence.token_ids) - 1
@@ -34,7 +58,7 @@ class PrefixCache:
         sequence.shared_length = 0
         for number in range(usable // self._page_size):
             for group in groups:
-                if self._pool.find(self._key(sequence, group, number)) is None:
+                if not has_page(self._key(sequence, group, number)):
                     last_gaps[group] = number
             if all(last_gaps[group] < first_seen(group, (number + 1) * self._page_size) for group in groups):
                 sequence.shared_length = (number + 1) * self._page_size
@@ -42,10 +66,7 @@ class PrefixCache:
                     longest = number + 1
             elif any(gap >= 0 and window is None for gap, window in zip(last_gaps, windows, strict=True)):
                 break
-        runs = [PageRun(first_seen(group, longest * self._page_size)) for group in groups]
-        for group, run in enumerate(runs):
-            run.pages.extend(self._pool[self._key(sequence, group, number)] for number in range(run.first, longest))
-        return runs
+        return longest
 
     def publish(self, sequence: Sequence) -> None:
         """Adds the sequence's full pages to the cache, even those that the step being scheduled will fill.

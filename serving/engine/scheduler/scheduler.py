@@ -1,21 +1,21 @@
-"""Continuous batching: first come, first served, with the newest request giving way when pages run out."""
+"""Continuous batching: which sequences run in each step, and which give way when slots or pages run out."""
 
-import bisect
 import itertools
-from collections import OrderedDict
 from collections.abc import Collection, Mapping
 
 from meshserve.helpers import cdiv
 from meshserve.serving.engine.scheduler.adapter_slots import AdapterSlots
+from meshserve.serving.engine.scheduler.budget import TokenBudget
 from meshserve.serving.engine.scheduler.capacity import Capacity
 from meshserve.serving.engine.scheduler.output import Chunk, SchedulerOutput
-from meshserve.serving.engine.scheduler.page_tables import PageTables
+from meshserve.serving.engine.scheduler.page_pool import PagePool
+from meshserve.serving.engine.scheduler.page_tables import KVConnector, PageTables
+from meshserve.serving.engine.scheduler.policy import POLICIES
 from meshserve.serving.engine.scheduler.sequence import Sequence
 from meshserve.serving.engine.scheduler.tile_cache import TileCache
 from meshserve.serving.protocol.engine_messages import EngineLoad, TokenRequest
 
-# How far down the waiting queue a step looks for a sequence that can run.
-_LOOKAHEAD_BATCHES = 4
+_MOST_PREEMPTIONS_A_STEP = 8
 
 
 class Scheduler:
@@ -28,18 +28,29 @@ class Scheduler:
     keep each slot's last token, which they do without speculation or pipeline stages.
     """
 
-    def __init__(self, capacity: Capacity, *, prefix_caching: bool, fast_path: bool = False) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        *,
+        prefix_caching: bool,
+        fast_path: bool = False,
+        policy: str = "fcfs",
+        connector: KVConnector | None = None,
+    ) -> None:
         self._capacity = capacity
         self._fast_path = fast_path
         self._adapters = AdapterSlots(capacity.adapter_slots)
-        self._pages = PageTables(capacity, prefix_caching=prefix_caching)
+        self._pages = PageTables(capacity, prefix_caching=prefix_caching, connector=connector)
         self._states = self._pages.states
         self._tiles = TileCache(capacity)
-        self._sizes = capacity.prefill_sizes
+        self._policy = POLICIES[policy](capacity.max_sequences)
+        self._budget = TokenBudget(capacity, self._policy)
         self._free_slots = list(reversed(range(capacity.max_sequences)))
-        # Both by request id, oldest first.
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        # Both by request id. The policy has the order of the first. The second is by priority, oldest first.
+        self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}
+        # The last to be refused for want of pages.
+        self._short_of_pages: Sequence | None = None
         # Totals since the start.
         self._preemptions = 0
         self._steps = 0
@@ -50,10 +61,22 @@ class Scheduler:
 
     @property
     def load(self) -> EngineLoad:
-        counts = self._preemptions, self._steps, self._drafts, self._draft_tokens, self._accepted_tokens
         return EngineLoad(
-            len(self._running), len(self._waiting), self._pages.used_count, *counts, self._accepted_by_position
+            len(self._running),
+            len(self._waiting),
+            self._pages.pool.used_count,
+            self._preemptions,
+            self._steps,
+            self._drafts,
+            self._draft_tokens,
+            self._accepted_tokens,
+            self._pages.loaded_pages * self._capacity.page_size // len(self._capacity.windows),
+            self._accepted_by_position,
         )
+
+    @property
+    def pool(self) -> PagePool:
+        return self._pages.pool
 
     @property
     def running(self) -> Collection[Sequence]:
@@ -62,16 +85,26 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._running) + len(self._waiting)
 
-    def add(self, request: TokenRequest) -> Sequence:
+    def add(self, request: TokenRequest, group: int | None = None) -> Sequence:
+        """Queues a sample. Those that one client sent together have the same `group`."""
         # A request for no tokens is given one, which marks the end of its prompt.
-        sequence = Sequence(request, request.prompt, len(request.prompt) + max(request.max_tokens, 1))
+        final_length = len(request.prompt) + max(request.max_tokens, 1)
+        sequence = Sequence(request, request.prompt, final_length, request.id if group is None else group)
+        if request.generated:
+            sequence.token_ids = request.prompt + request.generated
+            # The client has had both of these.
+            sequence.cached_tokens = 0
+            sequence.logprobs_scheduled = len(request.prompt)
         self._waiting[request.id] = sequence
+        self._policy.push(sequence, to_front=request.generated is not None)
         return sequence
 
     def remove(self, request_id: int) -> None:
         if sequence := self._running.pop(request_id, None):
             self._release(sequence)
-        if sequence := sequence or self._waiting.pop(request_id, None):
+        elif sequence := self._waiting.pop(request_id, None):
+            self._policy.remove(sequence)
+        if sequence:
             sequence.ended = True
 
     def schedule(self, drafts: Mapping[Sequence, list[int]] = {}) -> SchedulerOutput:
@@ -79,10 +112,11 @@ class Scheduler:
         batch = SchedulerOutput()
         if self._states:
             self._states.begin_step()
-        budget = self._capacity.max_step_tokens
+        if self._waiting and (not self._free_slots or self._short_of_pages):
+            self._make_way()
         microbatch = cdiv(len(self._running), self._capacity.stages)
-        # Only the newest can be partway through its prompt, so decodes get their token first.
-        for sequence in list(self._running.values()):
+        running = list(self._running.values())
+        for number, sequence in enumerate(running, 1):
             if sequence.slot is None:
                 continue
             if sequence.computed < sequence.fast_path_until or (
@@ -93,14 +127,16 @@ class Scheduler:
                 batch.decodes.append(sequence)
                 batch.decode_slots.append(sequence.slot)
                 batch.tokens += 1
-            elif batch.tokens < budget:
-                self._continue(batch, sequence, microbatch)
-        while self._waiting and self._free_slots and batch.tokens < budget and not batch.ends_partway:
-            first = next(iter(self._waiting.values()))
-            if not ((admitted := self._next_in_line(first)) and self._admit(batch, admitted)):
+            else:
+                self._continue(batch, sequence, microbatch, running, number)
+        while self._waiting and self._free_slots and batch.tokens < self._capacity.max_step_tokens:
+            if not (candidate := self._next_in_line(batch)) or not (
+                self._admit(batch, candidate) or candidate.is_loading
+            ):
                 break
-            first.overtaken += admitted is not first
-            batch.admitted.append(self._add_chunk(batch, admitted))
+        for token_indices, _ in batch.images.features:
+            # The fast-path decodes come before all chunks, though some were scheduled later.
+            token_indices += len(batch.decodes)
         # A new request goes before draft tokens, or a run of accepted ones would keep it waiting.
         if drafts and not batch.admitted:
             batch.chunks = [self._with_draft(batch, chunk, drafts.get(chunk.sequence, [])) for chunk in batch.chunks]
@@ -119,7 +155,7 @@ class Scheduler:
     def reset_caches(self) -> None:
         """Drops all cached KV pages and image features, and preempts running sequences. No step may be in flight."""
         while self._running:
-            self._preempt_newest()
+            self._preempt_last()
         self._pages.forget()
         self._tiles = TileCache(self._capacity)
 
@@ -180,8 +216,10 @@ class Scheduler:
         short_context = self._capacity.short_context
         return short_context if short_context and not sequence.is_long else self._capacity.max_model_len
 
-    def _continue(self, batch: SchedulerOutput, sequence: Sequence, microbatch: int) -> None:
-        """Adds a running sequence's next chunk, if it can have one."""
+    def _continue(
+        self, batch: SchedulerOutput, sequence: Sequence, microbatch: int, running: list[Sequence], first_later: int
+    ) -> None:
+        """Adds a running sequence's next chunk, if it can have one. It leaves a token for each later sequence."""
         assert sequence.slot is not None
         request = sequence.request
         page_size = self._capacity.page_size
@@ -204,20 +242,20 @@ class Scheduler:
             batch.tokens += 1
             sequence.computed = length
             sequence.in_flight += 1
-        elif self._make_room(batch, sequence):
-            self._add_chunk(batch, sequence)
         else:
-            return
+            end = length if start == length - 1 else self._chunk_end(batch, sequence, running[first_later:])
+            if not self._make_room(sequence, end):
+                return
+            self._add_chunk(batch, sequence, end)
         if is_decode and self._fast_path and request.params.logprobs is None and not request.constraints:
             sequence.fast_path_until = min(cdiv(length, page_size) * page_size, self._fast_path_limit(sequence))
 
-    def _add_chunk(self, batch: SchedulerOutput, sequence: Sequence) -> Chunk:
+    def _add_chunk(self, batch: SchedulerOutput, sequence: Sequence, end: int) -> Chunk:
         assert sequence.slot is not None
         request = sequence.request
         start = sequence.computed
-        end = self._furthest(batch, sequence)
         if request.images and start < len(request.prompt):
-            end = self._tiles.take(batch.images, request.images, range(start, end), batch.tokens)
+            end = self._tiles.take(batch.images, request.images, range(start, end), batch.tokens - len(batch.decodes))
         logprob_positions = range(sequence.logprobs_scheduled, min(end, sequence.pending_logprob_positions.stop))
         states = self._states.advance(sequence, end) if self._states else None
         chunk = Chunk(sequence, sequence.slot, start, end, end == sequence.length, logprob_positions, states=states)
@@ -227,6 +265,8 @@ class Scheduler:
         self._pages.publish(sequence)
         batch.chunks.append(chunk)
         batch.tokens += end - start
+        if not chunk.samples:
+            batch.partway.append(chunk)
         return chunk
 
     def _with_draft(self, batch: SchedulerOutput, chunk: Chunk, draft: list[int]) -> Chunk:
@@ -244,51 +284,46 @@ class Scheduler:
         self._draft_tokens += len(draft)
         return chunk._replace(end=chunk.end + len(draft), draft=tuple(draft))
 
-    def _furthest(self, batch: SchedulerOutput, sequence: Sequence) -> int:
-        """The position at which the sequence's next chunk ends."""
-        if self._capacity.whole_prompts:
-            return sequence.length
-        total = min(batch.tokens + sequence.length - sequence.computed, self._capacity.max_step_tokens)
-        is_last = not (self._waiting and self._free_slots)
-        end = sequence.computed + (self._cut_to_size(batch, sequence, total) if is_last else total) - batch.tokens
-        for image in sequence.request.images if self._capacity.whole_image_tokens else ():
-            first, last = image.positions[[0, -1]].tolist()
-            if first < end <= last:
-                # An image's tokens see each other. The capacity leaves room for one that the chunk starts with.
-                return first if first > sequence.computed else last + 1
-        return end
+    def _chunk_end(self, batch: SchedulerOutput, sequence: Sequence, later: list[Sequence]) -> int:
+        limit = self._budget.limit(batch, sequence, later, len(self._free_slots))
+        is_last = not (later or (self._waiting and self._free_slots))
+        return self._budget.chunk_end(batch, sequence, limit, is_last=is_last)
 
-    def _cut_to_size(self, batch: SchedulerOutput, sequence: Sequence, total: int) -> int:
-        """A step's tokens, less the end of its last prompt if that is better left to the next step than padded."""
-        index = bisect.bisect_left(self._sizes, total)
-        if index == 0 or (smaller := self._sizes[index - 1]) <= batch.tokens:
-            return total
-        padding = self._sizes[index] - total
-        cheap = self._capacity.cheap_tokens
-        if padding > cheap * (20 if self._capacity.native_kernels else 4):
-            # That costs more than another step.
-            return smaller
-        # Sequences that were already running bring a next step anyway. A first token is put off by one step at most.
-        has_next_step = batch.sequences > len(batch.admitted)
-        is_first_chunk = sequence.computed == sequence.cached_tokens
-        is_wasteful = self._capacity.on_gpu and smaller >= cheap and padding > cheap // 2
-        return smaller if is_wasteful and has_next_step and is_first_chunk else total
-
-    def _make_room(self, batch: SchedulerOutput, sequence: Sequence) -> bool:
-        """Finds pages for the sequence's next chunk. False if it has been preempted, now or earlier in this step."""
-        while sequence.slot is not None and not self._pages.extend(sequence, self._furthest(batch, sequence)):
-            self._preempt_newest()
+    def _make_room(self, sequence: Sequence, end: int) -> bool:
+        """Finds pages for the sequence's next chunk. False if it has been preempted for want of them."""
+        while sequence.slot is not None and not self._pages.extend(sequence, end):
+            self._preempt_last()
         return sequence.slot is not None
 
-    def _next_in_line(self, first: Sequence) -> Sequence | None:
+    def _make_way(self) -> None:
+        """Preempts the sequences that the policy says must give their slots or pages to waiting ones."""
+        for wanted, sequence in enumerate(
+            list(itertools.islice(self._policy.candidates(), _MOST_PREEMPTIONS_A_STEP)), 1
+        ):
+            is_blocked = wanted > len(self._free_slots) or sequence is self._short_of_pages
+            if is_blocked and not sequence.in_flight and self._adapters.has_room(sequence.request.adapter):
+                if not (victim := self._policy.victim(self._running.values(), sequence)):
+                    break
+                self._preempt(victim)
+        self._short_of_pages = None
+
+    def _next_in_line(self, batch: SchedulerOutput) -> Sequence | None:
         """The sequence to admit next. A batch of others may pass one that is waiting for an adapter slot."""
-        if self._adapters.has_room(first.request.adapter):
+        passes = self._budget.may_pass
+
+        def may_run(sequence: Sequence) -> bool:
+            return all(passes(sequence, each.sequence, each.sequence.length - each.start) for each in batch.partway)
+
+        first = next(filter(may_run, self._policy.candidates()), None)
+        if not first or self._adapters.has_room(first.request.adapter):
             return first
-        slots = self._capacity.max_sequences
-        near = itertools.islice(self._waiting.values(), _LOOKAHEAD_BATCHES * slots if first.overtaken < slots else 0)
-        return next((sequence for sequence in near if self._adapters.has_room(sequence.request.adapter)), None)
+        near = filter(may_run, self._policy.near_front()) if first.overtaken < self._capacity.max_sequences else ()
+        other = next((sequence for sequence in near if self._adapters.has_room(sequence.request.adapter)), None)
+        first.overtaken += other is not None
+        return other
 
     def _admit(self, batch: SchedulerOutput, sequence: Sequence) -> bool:
+        """Gives a waiting sequence a slot and its first chunk. False if it must go on waiting."""
         if sequence.in_flight or sequence.length >= sequence.final_length:
             # It was just preempted, and cannot be recomputed before its last token is known, or needs no more.
             return False
@@ -301,6 +336,7 @@ class Scheduler:
             sequence.is_long = True
             sequence.page_keys = []
         if not self._pages.open(sequence, others=len(self._running)):
+            self._short_of_pages = None if sequence.is_loading else sequence
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
@@ -308,24 +344,35 @@ class Scheduler:
             sequence.token_ids = list(sequence.token_ids)
         sequence.slot = self._free_slots.pop()
         sequence.adapter_slot = self._adapters.take(sequence.request.adapter, batch.adapters)
-        self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
-        self._pages.extend(sequence, self._furthest(batch, sequence))
+        self._start_running(sequence)
+        end = self._chunk_end(batch, sequence, [])
+        self._pages.extend(sequence, end)
+        batch.admitted.append(self._add_chunk(batch, sequence, end))
         return True
 
-    def _preempt_newest(self) -> None:
+    def _start_running(self, sequence: Sequence) -> None:
+        priority = self._policy.priority
+        last = next(reversed(self._running.values()), sequence)
+        self._policy.remove(sequence)
+        self._policy.count_running(sequence, 1)
+        self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
+        if priority(sequence) < priority(last):
+            self._running = dict(sorted(self._running.items(), key=lambda item: priority(item[1])))
+
+    def _preempt_last(self) -> None:
         self._preempt(next(reversed(self._running.values())))
 
     def _preempt(self, sequence: Sequence) -> None:
-        request_id = sequence.request.id
-        self._release(self._running.pop(request_id))
-        self._waiting[request_id] = sequence
-        self._waiting.move_to_end(request_id, last=False)
+        self._release(self._running.pop(sequence.request.id))
+        self._waiting[sequence.request.id] = sequence
+        self._policy.push(sequence, to_front=True)
         self._preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         self._pages.close(sequence)
         self._adapters.release(sequence.request.adapter)
+        self._policy.count_running(sequence, -1)
         self._free_slots.append(sequence.slot)
         sequence.slot = None
         sequence.fast_path_until = 0

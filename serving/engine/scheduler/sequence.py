@@ -35,7 +35,12 @@ class Sequence:
     token_ids: list[int]
     # No token is scheduled that would make it longer than this.
     final_length: int
+    # Shared by the sequences that one client sent together.
+    group: int = 0
     ended: bool = False
+    # Whether it waits for KV pages from the host or another replica, and whether it has had them.
+    is_loading: bool = False
+    has_loaded: bool = False
     # Tokens that are being sampled on the device.
     in_flight: int = 0
     # Tokens whose keys and values are in the cache.
@@ -76,6 +81,11 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self.token_ids) + self.in_flight
+
+    @property
+    def tokens_left(self) -> int:
+        """What it must compute before it can sample. For a waiting one, the prefix cache may yet supply some."""
+        return self.length if self.slot is None else self.length - self.computed
 
     @property
     def generated(self) -> int:

@@ -57,7 +57,13 @@ class ModelDrafter:
             params = SamplingParams(logit_bias=bias, **{key: getattr(request.params, key) for key in _SHARED_SETTINGS})
             prompt = self._readable(sequence.token_ids)
             plain = dataclasses.replace(
-                request, prompt=prompt, params=params, stop_token_ids=frozenset(), images=(), adapter=None
+                request,
+                prompt=prompt,
+                params=params,
+                stop_token_ids=frozenset(),
+                images=(),
+                adapter=None,
+                generated=None,
             )
             self._copies[sequence] = self._scheduler.add(plain)
         copy = self._copies[sequence]

@@ -15,7 +15,7 @@ from meshserve.serving.engine.worker.runtime import trace
 from meshserve.serving.engine.worker.updates import WeightUpdates
 from meshserve.serving.engine.worker.worker import Worker
 from meshserve.serving.protocol.engine_messages import NewWeights, PauseAndRun, Task, Trace
-from meshserve.serving.protocol.step_inputs import DraftInput, ForwardInput, SampleInput, SamplerOutput
+from meshserve.serving.protocol.step_inputs import DraftInput, ForwardInput, PageCopy, SampleInput, SamplerOutput
 from meshserve.serving.transport.process_group import ProcessGroup
 from meshserve.serving.util.progress import COMPILING, TUNING
 
@@ -81,6 +81,25 @@ class Executor:
             self._process_group.broadcast(inputs)
             return self._pending([self.workers[0].draft(inputs)])
 
+    def read_pages(self, pages: np.ndarray) -> Callable[[], list[np.ndarray]]:
+        self._process_group.broadcast(PageCopy(pages))
+        contents = self.workers[0].read_pages(pages)
+        for array in () if self._process_group.index else contents:
+            array.copy_to_host_async()
+        return lambda: list(map(np.asarray, contents))
+
+    def stage_pages(self, contents: list[np.ndarray]) -> Any:
+        # With other processes, the contents reach each one's devices only with the order to write them.
+        return (
+            contents if self._process_group.size > 1 else jax.block_until_ready(self.workers[0].stage_pages(contents))
+        )
+
+    def write_pages(self, pages: np.ndarray, staged: Any) -> None:
+        if self._process_group.size > 1:
+            self._process_group.broadcast(PageCopy(pages, staged))
+            staged = self.workers[0].stage_pages(staged)
+        self.workers[0].write_pages(pages, staged)
+
     def _pending(self, outputs: list[SamplerOutput]) -> Pending:
         finished = self._finished
         # Started now, the copies do not queue behind the next step.
@@ -118,6 +137,10 @@ class Executor:
                 pending.put(executor.sample(inputs))
             elif isinstance(inputs, DraftInput):
                 pending.put(self.draft_with_head(inputs))
+            elif isinstance(inputs, PageCopy) and inputs.contents is None:
+                self.read_pages(inputs.pages)
+            elif isinstance(inputs, PageCopy):
+                self.write_pages(*inputs)
             else:
                 self.run_task(inputs)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from meshserve.model.loader.architecture import Architecture
 from meshserve.serving.constraints.masks import allowing_all
-from meshserve.serving.engine.interface import Masks, StepFuture
+from meshserve.serving.engine.interface import Masks, PageFormat, StepFuture
 from meshserve.serving.engine.scheduler.capacity import Capacity
 from meshserve.serving.engine.scheduler.output import Chunk, SchedulerOutput
 from meshserve.serving.engine.scheduler.sequence import Sequence
@@ -31,6 +31,8 @@ class ModelRunner:
         self.executor = executor
         self._buckets = buckets
         self.draft: ModelRunner | None = None
+        # Set if its KV pages are copied.
+        self.page_format: PageFormat | None = None
         self.vocab_size = architecture.config.vocab_size
         self._pixel_type = architecture.loaded_vision.tiling.pixel_type if architecture.loaded_vision else None
         # By slot. The extra row pads batches.

@@ -49,6 +49,8 @@ def compile_all(spec: StageSpec, buckets: Buckets) -> dict[ProgramKey, Program]:
     if spec.model.draft_head:
         sizes |= {"head_prefill": buckets.tokens, "head_decode": buckets.decode_rows, "next_tokens": buckets.rows}
         sizes["draft"] = list(spec.capacity.draft_sizes)
+    if spec.capacity.copied_pages:
+        sizes |= {"read_pages": [None], "write_pages": [None]}
     keys = [(name, size) for name in sizes for size in sizes[name]]
     programs = {}
     # XLA compiles without the interpreter lock.

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
 
 from meshserve.serving.config.engine import EngineConfig
 from meshserve.serving.engine.memory.local_devices import MEMORY_FRACTION_VARIABLES
+from meshserve.serving.engine.worker import compilation_cache
 from meshserve.serving.transport.channel import unused_port
 from meshserve.serving.transport.process_group import ProcessGroup
 from meshserve.serving.util.progress import Progress
@@ -18,7 +18,6 @@ logger = logging.getLogger(__name__)
 
 UNUSED_GPU_REMEDY = "install meshserve[cuda13], or [cuda12] for a driver before 580, and check nvidia-smi"
 NVIDIA_CARDS = Path("/proc/driver/nvidia/gpus")
-_JAX_DEFAULT_SECONDS = 1.0
 
 
 def _count_compile(event: str, seconds: float, **_: object) -> None:
@@ -52,7 +51,7 @@ def unused_gpus() -> int:
 def configure_jax(devices: int, gpu_memory_utilization: float) -> None:
     if not hosts.has_started():
         _configure_devices(devices, gpu_memory_utilization)
-    _configure_compilation_cache()
+    compilation_cache.configure()
 
 
 def _configure_devices(devices: int, gpu_memory_utilization: float) -> None:
@@ -62,17 +61,6 @@ def _configure_devices(devices: int, gpu_memory_utilization: float) -> None:
     counts_cpus = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if devices > 1 and not counts_cpus:
         jax.config.update("jax_num_cpu_devices", devices)
-
-
-def _configure_compilation_cache() -> None:
-    if jax.config.jax_compilation_cache_dir is None:
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(caches / "meshserve" / "xla"))
-        # JAX decides at its first compile whether there is a cache.
-        compilation_cache.reset_cache()
-    if jax.config.jax_persistent_cache_min_compile_time_secs == _JAX_DEFAULT_SECONDS:
-        # Most of the programs are small, and together they would be most of a warm start.
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def trace(folder: str | None) -> None:

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float
 from meshserve.kernels_pallas.cpu.matmul import cpu_argmax
 from meshserve.model.layers.pooler import PooledRows
 from meshserve.serving.constraints.masks import mask_words
-from meshserve.serving.engine.worker import drafting, sampler
+from meshserve.serving.engine.worker import drafting, page_copies, sampler
 from meshserve.serving.engine.worker.forward import forward, input_shapes
 from meshserve.serving.engine.worker.lowering import lower
 from meshserve.serving.engine.worker.packing import StepLayout
@@ -151,6 +151,8 @@ _LOWERINGS: dict[str, Callable[..., Lowered]] = {
     "head_prefill": partial(drafting.lower_head_step, "prefill"),
     "head_decode": partial(drafting.lower_head_step, "decode"),
     "draft": drafting.lower_draft,
+    "read_pages": page_copies.lower_read_pages,
+    "write_pages": page_copies.lower_write_pages,
     "set_pages": lambda spec: _lower_set_row(spec, spec.state.model.page_tables),
     "set_history": lambda spec: _lower_set_row(spec, spec.state.history),
 }

@@ -14,6 +14,8 @@ from meshserve.model.loader.lora import with_loras
 from meshserve.model.text.decoder import Decoder
 from meshserve.model.text.draft_head import DraftNetwork
 from meshserve.serving.constraints.masks import allowing_all
+from meshserve.serving.engine.interface import PageFormat
+from meshserve.serving.engine.worker import page_copies
 from meshserve.serving.engine.worker.adapters import LoRASlots
 from meshserve.serving.engine.worker.buckets import Buckets
 from meshserve.serving.engine.worker.programs import Program, ProgramKey, compile_all, compile_one
@@ -127,6 +129,23 @@ class Worker:
         cache, token_ids = program(state.caches[-1], self._draft_weights, state.head_states, table, *inputs)
         self._model_state = state._replace(caches=[*state.caches[:-1], cache])
         return SamplerOutput(token_ids, [])
+
+    def read_pages(self, pages: np.ndarray) -> list[Array]:
+        return self.program("read_pages")(self._model_state.caches, pages)
+
+    def stage_pages(self, contents: list[np.ndarray]) -> list[Array]:
+        """Copies pages' contents to the devices. Any thread may call it."""
+        return [
+            jax.make_array_from_callback(shape.shape, shape.sharding, array.__getitem__)
+            for array, shape in zip(contents, page_copies.contents_shapes(self._spec), strict=True)
+        ]
+
+    def write_pages(self, pages: np.ndarray, staged: list[Array]) -> None:
+        caches = self.program("write_pages")(self._model_state.caches, pages, staged)
+        self._model_state = self._model_state._replace(caches=caches)
+
+    def page_format(self, weights_digest: str) -> PageFormat:
+        return page_copies.page_format(self._spec, weights_digest)
 
     def replace_weights(self, new: Iterable[dict[str, Array]]) -> None:
         """Swaps in new weights one at a time, so that the devices never hold the model twice."""

@@ -12,7 +12,7 @@ from meshserve.model.adapters.peft import FILES, read_peft
 from meshserve.model.checkpoints.folder import ModelFolder
 from meshserve.model.checkpoints.readers import Readers
 from meshserve.serving.config.engine import EngineConfig
-from meshserve.serving.protocol.engine_messages import EngineInfo
+from meshserve.serving.protocol.engine_messages import AdaptableWeights, EngineInfo
 from meshserve.serving.protocol.errors import RequestError, error_param
 from meshserve.serving.util import checks
 
@@ -58,9 +58,9 @@ def read_adapter(name: str, path: str, config: EngineConfig) -> Adapter:
     return adapter
 
 
-def require_fit(name: str, adapter: Adapter, info: EngineInfo) -> None:
+def require_fit(name: str, adapter: Adapter, model: EngineInfo | AdaptableWeights) -> None:
     with checks.error_context(f"adapter {name!r}"):
-        adapter.require_fit(info.adaptable, info.dtype)
+        adapter.require_fit(model.adaptable, model.dtype)
 
 
 class AdapterCache:

@@ -41,7 +41,7 @@ class PoolingPrompts:
                 raws.append(self._builder.read(item))
         if any(raw.images for raw in raws):
             raise RequestError("this model takes no images")
-        texts = [self._cased(self._prefix + (raw.text or "")) for raw in raws if raw.token_ids is None]
+        texts = [self._prepared(self._prefix + (raw.text or "")) for raw in raws if raw.token_ids is None]
         encodings = iter(self._tokenizer.encode_all(texts, add_special_tokens=add_special_tokens) if texts else ())
         unpooled = self._unpooled_tokens(add_special_tokens) if texts else 0
         prompts = [
@@ -58,7 +58,7 @@ class PoolingPrompts:
         if chat_template or self._builder.config.chat_template or options is not None:
             options = {**(options or {}), "chat_template": chat_template}
             return self._checked([self._through_template(query, document, options) for query, document in pairs])
-        cased = [(self._cased(self._prefix + query), self._cased(document)) for query, document in pairs]
+        cased = [(self._prepared(self._prefix + query), self._prepared(document)) for query, document in pairs]
         # A language model's tokenizer knows nothing of pairs, and may merge tokens where the two meet.
         joined = list(map("".join, cased)) if self._config.pooler.label_tokens else cased
         encodings = self._tokenizer.encode_all(joined, add_special_tokens=True)
@@ -74,14 +74,19 @@ class PoolingPrompts:
     def _tokenizer(self) -> Tokenizer:
         return self._builder.require_tokenizer("a text input")
 
-    def _cased(self, text: str) -> str:
-        return text.lower() if self._config.lower_case else text
+    def _prepared(self, text: str) -> str:
+        """The text as the tokenizer is to have it, and no more of it than could be kept."""
+        kept = self._tokenizer.shortened(text, self._limit)
+        if len(kept) < len(text) and not self._truncates:
+            message = f"an input has {len(text):,} characters, too many for max_model_len of {self._limit:,}"
+            raise context_overflow(f"{message}; set truncate_prompt_tokens to -1 to keep what fits", self._limit, None)
+        return kept.lower() if self._config.lower_case else kept
 
     def _unpooled_tokens(self, add_special_tokens: bool) -> int:
         """How many of a text's first tokens are the prefix's, if the model leaves those out of its pooling."""
         if self._config.include_prompt or not self._prefix:
             return 0
-        token_ids = self._tokenizer.encode(self._cased(self._prefix), None, add_special_tokens=add_special_tokens)
+        token_ids = self._tokenizer.encode(self._prepared(self._prefix), None, add_special_tokens=add_special_tokens)
         return len(token_ids) - any(token in self._tokenizer.special_ids for token in token_ids[-1:])
 
     def _from_ids(self, token_ids: list[int]) -> Prompt:
@@ -104,7 +109,9 @@ class PoolingPrompts:
 
     def _through_template(self, query: str, document: str, options: Mapping[str, Any]) -> Prompt:
         """Cuts the texts and not the prompt, whose last tokens ask for the score."""
-        texts = [query, document]
+        texts = [
+            self._tokenizer.shortened(text, self._limit) if self._truncates else text for text in (query, document)
+        ]
         while True:
             roles = {"system": self._prefix, "query": texts[0], "document": texts[1]}
             messages = [{"role": role, "content": text} for role, text in roles.items() if text or role != "system"]

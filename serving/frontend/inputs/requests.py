@@ -23,11 +23,13 @@ from meshserve.serving.frontend.inputs.generation_config import eos_token_ids, s
 from meshserve.serving.frontend.inputs.image_prompts import ImagePrompts
 from meshserve.serving.frontend.inputs.images import listed_images
 from meshserve.serving.frontend.inputs.tokenizer import Tokenizer
+from meshserve.serving.frontend.kv_transfer_params import read_kv_transfer_params
 from meshserve.serving.frontend.parsers.reply_format import ReplyFormat
 from meshserve.serving.frontend.parsers.reply_grammar import around_answer, forced_calls
 from meshserve.serving.protocol.engine_messages import (
     Constraints,
     EngineInfo,
+    KVSource,
     PoolingSpans,
     PromptImage,
     TokenRequest,
@@ -65,6 +67,7 @@ class Prompt(NamedTuple):
     pooling: PoolingSpans | None = None
     # Set for a chat.
     reply: ReplyFormat | None = None
+    priority: int = 0
 
 
 class Settings(NamedTuple):
@@ -77,6 +80,9 @@ class Settings(NamedTuple):
     later_params: SamplingParams
     stop_token_ids: frozenset[int]
     constraints: Constraints | None
+    # The replica that has computed the prompt, and whether the result is to name this one as such.
+    kv_source: KVSource | None = None
+    returns_kv_source: bool = False
 
 
 class RequestBuilder:
@@ -116,6 +122,10 @@ class RequestBuilder:
         if raw.token_ids is None and not raw.text:
             raise RequestError("the prompt is empty", "prompt")
         limit = None if keep_last else self.info.max_model_len
+        if keep_last and raw.text and raw.token_ids is None and self.tokenizer and not raw.images:
+            # With more than a context's tokens kept, the prompt is refused whatever comes before them.
+            kept = min(keep_last, self.info.max_model_len)
+            raw = raw._replace(text=self.tokenizer.shortened(raw.text, kept, keeps_end=True))
         return self.checked(self.tokenized(raw, limit, add_special_tokens=add_special_tokens), keep_last)
 
     def chat(self, messages: Any, options: ChatOptions, keep_last: int | None = None) -> Prompt:
@@ -173,7 +183,8 @@ class RequestBuilder:
         self.require_generating()
         params = checked_copy(params)
         self._check_params(params)
-        # Nothing here reads them, and they could hold what cannot be sent to the engine.
+        kv_transfer = read_kv_transfer_params(params.extra_args, self.config.kv_transfer)
+        # Nothing else reads them, and they could hold what cannot be sent to the engine.
         params.extra_args = None
         if reply and reply.requires_call:
             with error_param("structured_outputs", prefix=False):
@@ -185,11 +196,11 @@ class RequestBuilder:
         ranked = (params.best_of or 0) > params.n and params.logprobs is None
         first = dataclasses.replace(params, logprobs=0) if ranked else params
         later = first if first.prompt_logprobs is None else dataclasses.replace(first, prompt_logprobs=None)
-        return Settings(params, first, later, stop_ids, self._constraints(params, reply))
+        return Settings(params, first, later, stop_ids, self._constraints(params, reply), *kv_transfer)
 
     def requests(self, prompt: Prompt, settings: Settings) -> list[TokenRequest]:
         """The engine's requests for a prompt, one for each of the `n` samples."""
-        params, first_params, later_params, stop_ids, constraints = settings
+        params, first_params, later_params, stop_ids, constraints, kv_source, _ = settings
         room = self.info.max_model_len - len(prompt.token_ids)
         if not room and params.max_tokens != 0:
             raise self._too_long(prompt)
@@ -198,7 +209,18 @@ class RequestBuilder:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         salt = _cache_salt(prompt)
         shared = TokenRequest(
-            0, prompt.token_ids, params, 0, max_tokens, stop_ids, constraints, salt, prompt.images, prompt.adapter
+            0,
+            prompt.token_ids,
+            params,
+            0,
+            max_tokens,
+            stop_ids,
+            constraints,
+            salt,
+            prompt.images,
+            prompt.adapter,
+            priority=self._priority(prompt),
+            kv_source=kv_source,
         )
         return [
             dataclasses.replace(shared, id=next(self._ids), params=sample, seed=_sample_seed(seed, index))
@@ -209,8 +231,24 @@ class RequestBuilder:
         """The engine's request for a pooling model's prompt."""
         salt = _cache_salt(prompt)
         return TokenRequest(
-            next(self._ids), prompt.token_ids, _NO_SAMPLING, 0, 0, frozenset(), None, salt, pooling=prompt.pooling
+            next(self._ids),
+            prompt.token_ids,
+            _NO_SAMPLING,
+            0,
+            0,
+            frozenset(),
+            None,
+            salt,
+            pooling=prompt.pooling,
+            priority=self._priority(prompt),
         )
+
+    def _priority(self, prompt: Prompt) -> int:
+        with error_param("priority", prefix=False):
+            priority = checks.integer("priority", prompt.priority, -(2**63), 2**63 - 1)
+            if priority and self.config.scheduling_policy != "priority":
+                raise ValueError("priority is not supported unless scheduling_policy is priority")
+        return priority
 
     def require_generating(self) -> None:
         if self.pooling:

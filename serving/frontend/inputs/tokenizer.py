@@ -19,6 +19,10 @@ from meshserve.serving.frontend.inputs.tokenizer_files import VOCABULARY_FILES, 
 from meshserve.serving.protocol.errors import RequestError, context_overflow
 
 MAX_CHARACTERS = 16 << 20
+# A shorter text is tokenized whole.
+_LONG_CHARACTERS = 1 << 16
+# The tokens near a cut may differ from the whole text's.
+_MARGIN_TOKENS = 256
 # A byte-level vocabulary spells printable bytes as themselves, and the others as the characters from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -68,11 +72,29 @@ class Tokenizer:
         raise ValueError(f"{folder.path} has no tokenizer.json; name one with tokenizer, or set skip_tokenizer_init")
 
     def encode(self, text: str, max_tokens: int | None, *, add_special_tokens: bool) -> list[int]:
-        """Tokenizes a text. One that is too long to fit in `max_tokens` by its length alone is refused first."""
-        if max_tokens and len(text) > max_tokens and len(text) > max_tokens * self._longest_token:
+        """Tokenizes a text. One that is far too long to fit in `max_tokens` is refused without reading it all."""
+        if (
+            max_tokens
+            and len(text) > max_tokens
+            and (len(text) > max_tokens * self._longest_token or len(self.shortened(text, max_tokens)) < len(text))
+        ):
             message = f"the prompt has {len(text):,} characters, too many for max_model_len of {max_tokens:,}"
             raise context_overflow(message, max_tokens, "prompt")
         return self.encode_all([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def shortened(self, text: str, tokens: int, *, keeps_end: bool = False) -> str:
+        """The text, or if it is far longer, a part with more than so many of its first or its last tokens.
+
+        Tokenizing takes a hundred times a text's size in memory, and a second for each megabyte.
+        """
+        _check_text(text)
+        length = max(_LONG_CHARACTERS, 6 * tokens)
+        while 2 * length < len(text):
+            part = text[-length:] if keeps_end else text[:length]
+            if len(self.encode_all([part], add_special_tokens=False)[0]) > tokens + _MARGIN_TOKENS:
+                return part
+            length *= 2
+        return text
 
     def encode_all(self, inputs: Sequence[str | tuple[str, str]], *, add_special_tokens: bool) -> list[Encoding]:
         """Tokenizes texts or pairs of texts, while other threads run."""

@@ -11,8 +11,8 @@ import numpy as np
 from meshserve.serving.frontend.inputs.requests import Prompt
 from meshserve.serving.frontend.inputs.tokenizer import Tokenizer
 from meshserve.serving.frontend.outputs.completion import Completion, join, logprob_entry
-from meshserve.serving.protocol.engine_messages import TokenRequest, TokenUpdate
-from meshserve.serving.protocol.outputs import CompletionOutput, Logprob, RequestOutput, RequestStateStats
+from meshserve.serving.protocol.engine_messages import TokenLogprobs, TokenRequest, TokenUpdate
+from meshserve.serving.protocol.outputs import CompletionOutput, RequestOutput, RequestStateStats
 from meshserve.serving.protocol.sampling_params import SamplingParams
 
 
@@ -38,12 +38,15 @@ class Generation:
         self._open = {each.id: Completion(index, each, tokenizer, prompt.reply) for index, each in enumerate(requests)}
         self._deltas: deque[CompletionOutput] = deque()
         self._finishes_taken = 0
-        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self._prompt_logprobs: list[TokenLogprobs] | None = None
         # They come first in a stream, whichever sample does.
         self._awaits_prompt_logprobs = requests[0].params.prompt_logprobs is not None
         self.cached_tokens = 0
         # A pooling model's vector, which it gives in place of tokens.
         self.pooled: np.ndarray | None = None
+        # Whether its result is to say where its KV pages can be had, and that answer.
+        self.returns_kv_source = False
+        self.kv_transfer_params: dict[str, Any] | None = None
         self._error: Exception | None = None
         self._wake: Callable[[Generation], object] = lambda _: None
         self._streaming = False
@@ -53,6 +56,11 @@ class Generation:
     @property
     def has_failed(self) -> bool:
         return self._error is not None
+
+    @property
+    def backlog(self) -> int:
+        """The tokens and logprobs that are waiting to be taken, as a measure of the work that that will be."""
+        return len(self._deltas) * (1 if self.params.logprobs is None else 2 + self.params.logprobs)
 
     def listen(self, wake: Callable[["Generation"], object], *, streaming: bool) -> None:
         """`wake` is called when there is something to take: any delta if streaming, or else the whole result."""
@@ -66,10 +74,7 @@ class Generation:
             self.cached_tokens = update.cached_tokens
         self.pooled = update.pooled
         if update.prompt_logprobs is not None:
-            self._prompt_logprobs = [
-                None,
-                *(logprob_entry(logprobs, self._tokenizer) for logprobs in update.prompt_logprobs),
-            ]
+            self._prompt_logprobs = update.prompt_logprobs
             self._awaits_prompt_logprobs = False
         with self._adding:
             if not (completion := self._open.get(update.request_id)):
@@ -105,8 +110,11 @@ class Generation:
             return None
         outputs = [join(by_index[index]) for index in sorted(by_index)]
         self._finishes_taken += sum(output.finished() for output in outputs)
-        prompt_logprobs = self._prompt_logprobs
-        self._prompt_logprobs = None
+        prompt_logprobs = None
+        if self._prompt_logprobs is not None:
+            # Made here, since the thread that adds is the one that every other request waits for.
+            prompt_logprobs = [None, *(logprob_entry(each, self._tokenizer) for each in self._prompt_logprobs)]
+            self._prompt_logprobs = None
         finished = self._finishes_taken == len(self.requests)
         return RequestOutput(
             self.request_id,
@@ -118,6 +126,7 @@ class Generation:
             self.cached_tokens,
             self.stats,
             self.lora_request,
+            self.kv_transfer_params if finished else None,
         )
 
     def _best(self, outputs: list[CompletionOutput]) -> list[CompletionOutput]:

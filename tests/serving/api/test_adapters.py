@@ -7,7 +7,7 @@ from meshserve import Client, SamplingParams
 from tests.hosts import ONE_ROW, Job
 from tests.references.compare import assert_matches, prompt_of, reference_cases
 from tests.references.tuning import ADAPTERS
-from tests.servers import Server, run_meshserve
+from tests.servers import Server, fetch, run_meshserve
 
 FLAGS = "--enable-lora", "--max-lora-rank", 8, *ONE_ROW, "--served-model-name", "tiny", "--lora-modules"
 MODULES = f"plain={ADAPTERS / 'plain'}", f'{{"name": "uneven", "path": "{ADAPTERS / "uneven"}"}}'
@@ -21,9 +21,42 @@ def assert_each_matches(client):
         assert_matches([client.generate(prompt_of(case), params, model=name)], [case])
 
 
+def assert_adapters_come_and_go(server, client):
+    def load(name, folder, **fields):
+        return fetch(f"{server.url}/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder), **fields})
+
+    def logprob(name):
+        return (
+            client.generate("Hello", SamplingParams(temperature=0, logprobs=0), model=name)
+            .outputs[0]
+            .cumulative_logprob
+        )
+
+    assert load("new", ADAPTERS / "plain")[0] == 200
+    assert logprob("new") == logprob("plain")
+    for name, folder in [("new", "uneven"), ("tiny", "uneven"), ("other", "fused"), ("other", "missing")]:
+        assert load(name, ADAPTERS / folder)[0] == 400
+    assert load("new", ADAPTERS / "uneven", load_inplace=True)[0] == 200
+    assert logprob("new") == logprob("uneven")
+
+    stream = client.stream("Hello", SamplingParams(n=500, max_tokens=100, ignore_eos=True), model="plain")
+    next(stream)
+    assert (
+        'max_lora="1",running_lora_adapters="plain",waiting_lora_adapters="plain"' in fetch(f"{server.url}/metrics")[1]
+    )
+    stream.close()
+    assert [fetch(f"{server.url}/v1/unload_lora_adapter", {"lora_name": "new"})[0] for _ in range(2)] == [200, 404]
+    assert client.model_info().adapters == ["plain", "uneven"]
+
+
 def test_both_protocols(tiny_model):
     with (
-        Server(tiny_model("llama3"), *FLAGS, *MODULES, env={"JAX_LOG_COMPILES": "1"}) as server,
+        Server(
+            tiny_model("llama3"),
+            *FLAGS,
+            *MODULES,
+            env={"JAX_LOG_COMPILES": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"},
+        ) as server,
         Client(server.address) as client,
         openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as api,
     ):
@@ -42,6 +75,7 @@ def test_both_protocols(tiny_model):
             client.generate("Hello", model="other")
         with pytest.raises(openai.NotFoundError):
             api.completions.create(model="other", prompt="Hello")
+        assert_adapters_come_and_go(server, client)
         assert "Compiling" not in server.log.partition("Ready:")[2]
 
 
@@ -62,8 +96,9 @@ def test_a_rank_that_is_too_high_is_refused_before_the_engine_starts(tiny_model)
 
 
 @pytest.mark.slow
-def test_an_adapter_that_does_not_fit_stops_the_server(tiny_model):
+def test_an_adapter_that_does_not_fit_is_refused_before_the_weights_load(tiny_model):
     server = Server(tiny_model("llama3"), *FLAGS, f"fused={ADAPTERS / 'fused'}")
     with server:
         assert server.wait_for_exit() == 1
     assert "error: adapter 'fused' cannot be used" in server.log.splitlines()[-1]
+    assert "Loaded" not in server.log

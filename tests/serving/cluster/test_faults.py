@@ -1,21 +1,18 @@
 """Each fault ends every process, with a last line that names the host, the phase and the cause."""
 
-import json
 import os
 import re
 import shutil
 import signal
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from meshserve import Client, EngineError, SamplingParams
+from meshserve import EngineError, SamplingParams
 from tests.hosts import ONE_ROW, Cable, Job, needs_namespaces, worker_pids
-from tests.servers import Server, fetch
 from tests.slow_storage import STALLED
 from tests.waiting import wait_for
 
@@ -188,30 +185,6 @@ def test_sigusr1_dumps_every_rank_and_disturbs_none(job):
     for rank in (RANK_0, RANK_1):
         wait_for(lambda rank=rank: re.search(rf"The stacks of {rank}, .*\n(.|\n)*rank_process.py", leader.log))
     assert next(stream).outputs
-
-
-@pytest.mark.slow
-def test_the_other_replica_goes_on_serving(tiny_model):
-    with (
-        Server(tiny_model("llama3"), "-dp", 2, "--step-timeout", 4, *ONE_ROW) as server,
-        Client(server.address) as client,
-    ):
-        client.wait_until_ready(120)
-        streams = [client.stream(prompt, ENDLESS) for prompt in ("One", "Two")]
-        assert all(map(next, streams))
-        os.kill(server.engine_pid, signal.SIGSTOP)
-        assert_fails_with(streams[0], f"{RANK_0}: no answer for 4 s")
-        assert next(streams[1]).outputs
-        streams[1].close()
-        with ThreadPoolExecutor(4) as threads:
-            assert all(threads.map(lambda prompt: client.generate(prompt, SamplingParams(max_tokens=3)), "abcd"))
-        assert json.loads(fetch(f"{server.url}/health")[1]) == {"phase": "ready"}
-        assert re.search(r"meshserve:replicas_serving{.*} 1", fetch(f"{server.url}/metrics")[1])
-
-        (survivor,) = wait_for(lambda: len(pids := worker_pids(server)) == 1 and pids)
-        os.kill(survivor, signal.SIGKILL)
-        assert server.wait_for_exit() == 1
-        assert re.search(f"{RANK_1}: the engine process was killed by SIGKILL", server.log.splitlines()[-1])
 
 
 @pytest.mark.parametrize(

@@ -193,3 +193,15 @@ def test_bad_words_are_never_completed(llm):
     letters = llm.get_tokenizer().encode("xy", add_special_tokens=False)
     params = SamplingParams(allowed_token_ids=letters, bad_words=["xx", "yy"], max_tokens=10, seed=0)
     assert llm.generate("a", params)[0].outputs[0].text in ("xy" * 5, "yx" * 5)
+
+
+def test_a_grammar_that_takes_too_long_to_compile_is_refused_and_not_compiled_again(llm, monkeypatch):
+    llm.generate("Hello", shaped(choice=["a"]))
+    started = []
+    monkeypatch.setattr("meshserve.serving.constraints.grammars.COMPILE_SECONDS", 0.05)
+    monkeypatch.setattr(Grammars, "_compile", lambda *_: started.append(threading.Event()) or started[-1].wait(5))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"too complex to compile within 0\.05 s"):
+            llm.generate("Hello", shaped(regex="never compiled"))
+    (compiling,) = started
+    compiling.set()

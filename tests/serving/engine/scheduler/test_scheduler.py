@@ -46,7 +46,7 @@ def run_alone(request):
             return tokens[len(request.prompt) :]
 
 
-def make_request(number, prompt, max_tokens, *, stops=False, scored=False):
+def make_request(number, prompt, max_tokens, *, stops=False, scored=False, priority=0):
     params = SamplingParams(prompt_logprobs=0 if scored else None)
     token_ids = []
     images = []
@@ -56,7 +56,7 @@ def make_request(number, prompt, max_tokens, *, stops=False, scored=False):
             images.append(PromptImage(item.encode(), tiles, len(token_ids) + np.arange(len(FEATURES)), FEATURES))
         token_ids += [IMAGE] * len(FEATURES) if isinstance(item, str) else [item]
     stop_ids = frozenset([STOP] if stops else [])
-    return TokenRequest(number, token_ids, params, 0, max_tokens, stop_ids, images=tuple(images))
+    return TokenRequest(number, token_ids, params, 0, max_tokens, stop_ids, images=tuple(images), priority=priority)
 
 
 class Simulation:
@@ -66,7 +66,7 @@ class Simulation:
         self.guessing = guessing and capacity.stages == 1
         self.capacity = capacity
         fast_path = capacity.stages == 1 and not guessing
-        self.scheduler = Scheduler(capacity, prefix_caching=prefix_caching, fast_path=fast_path)
+        self.scheduler = Scheduler(capacity, prefix_caching=prefix_caching, fast_path=fast_path, policy="priority")
         self.cache = {}
         # By state slot, the tokens that it has seen; and by sequence slot, where a fast-path decode finds its state.
         self.states = {}
@@ -195,7 +195,9 @@ arrivals = st.tuples(
         lambda runs: [item for run in runs for item in run]
     ),
     st.integers(1, 20),
-    st.fixed_dictionaries({"stops": st.booleans(), "scored": st.booleans()}),
+    st.fixed_dictionaries(
+        {"stops": st.booleans(), "scored": st.booleans(), "priority": st.sampled_from([0, 0, 0, -1, 1])}
+    ),
     # Steps to run before the next arrival, and how many arrivals back a request is aborted.
     st.integers(0, 3),
     st.none() | st.none() | st.integers(0, 4),
@@ -238,7 +240,7 @@ def test_every_request_ends_as_it_would_alone_and_no_page_leaks(arriving, capaci
         while (room := capacity.max_model_len - len(make_request(number, prompt, 1).prompt)) < 1:
             prompt = prompt[:-1]
         requests.append(make_request(number, prompt, min(max_tokens, room), **options))
-        simulation.scheduler.add(requests[-1])
+        simulation.scheduler.add(requests[-1], group=number // 4)
         for _ in range(steps):
             simulation.step()
         if abort is not None:

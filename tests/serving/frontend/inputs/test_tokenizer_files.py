@@ -68,3 +68,14 @@ def test_kimis_tiktoken_model(tmp_path):
     expected = [267, *map(pieces.index, [b"a", b"B", b"123", b"4", b" ab"]), *"中".encode()]
     assert tokenizer.encode("<|im_user|>aB1234 ab中", None, add_special_tokens=True) == expected
     assert tokenizer.pretrained.eos_token_id == 264
+
+
+def test_only_the_kept_end_of_a_long_text_is_tokenized(tiny_model):
+    tokenizer = Tokenizer(ModelFolder(str(tiny_model("llama3"))))
+    text = " ".join(f"the {number}" for number in range(30_000))
+    whole = tokenizer.encode(text, None, add_special_tokens=False)
+    head, tail = (tokenizer.shortened(text, 500, keeps_end=keeps_end) for keeps_end in (False, True))
+    assert len(head) == len(tail) < len(text) / 2
+    assert tokenizer.encode(head, None, add_special_tokens=False)[:500] == whole[:500]
+    assert tokenizer.encode(tail, None, add_special_tokens=False)[-500:] == whole[-500:]
+    assert tokenizer.shortened(text, len(whole)) == text
