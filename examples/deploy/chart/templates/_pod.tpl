@@ -38,7 +38,7 @@ containers:
       - --startup-timeout={{ $values.startupSeconds }}
       {{- end }}
       {{- range $values.args }}
-      - {{ kindIs "map" . | ternary (toJson .) (toString .) | quote }}
+      - {{ kindIs "string" . | ternary . (toJson .) | quote }}
       {{- end }}
     env:
       - name: POD_IP
