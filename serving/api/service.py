@@ -39,10 +39,12 @@ FAILED = "failed"
 SCHEMAS = "schemas"
 IMAGES = "images"
 URLS = "urls"
-_LONG_PROMPTS = "long-prompts"
+# For the same work on a long body.
+_LONG = {None: "long-prompts", SCHEMAS: "long-prompts-with-schemas"}
 _REPLIES = "replies"
 # A long prompt takes a core and much memory. A heavy reply holds the GIL, which the event loop needs.
-_THREADS = {SCHEMAS: 64, IMAGES: 32, URLS: 256, _LONG_PROMPTS: min(max((os.cpu_count() or 1) // 2, 1), 8), _REPLIES: 2}
+_LONG_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 8)
+_THREADS = {SCHEMAS: 64, IMAGES: 32, URLS: 256, _REPLIES: 2} | dict.fromkeys(_LONG.values(), _LONG_THREADS)
 _LONG_BODY_BYTES = 1 << 17
 
 
@@ -106,8 +108,8 @@ class Service:
         self._pools = {pool: ThreadPoolExecutor(count, f"meshserve-{pool}") for pool, count in _THREADS.items()}
 
     async def in_a_thread(self, pool: str | None, work: Callable[..., Any], *arguments: Any) -> Any:
-        if pool in (None, SCHEMAS) and current_request.get().body_bytes > _LONG_BODY_BYTES:
-            pool = _LONG_PROMPTS
+        if current_request.get().body_bytes > _LONG_BODY_BYTES:
+            pool = _LONG.get(pool, pool)
         return await asyncio.get_running_loop().run_in_executor(self._pools.get(pool or ""), work, *arguments)
 
     def close(self) -> None:

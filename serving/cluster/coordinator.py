@@ -240,6 +240,10 @@ class Coordinator:
             case Status() | Finding():
                 if isinstance(message, Status):
                     watchdog.record(rank, message, self._clock())
+                    if rank == replica.leader and not replica.fault:
+                        with self._routing:
+                            self._router.heard_from(rank)
+                            self._deliver(self._router.release())
                 self._receive(RankMessage(rank, self._hosts.name(rank), message))
             case AdaptableWeights() if self._info is None:
                 self._receive(message)

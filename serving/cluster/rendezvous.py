@@ -98,7 +98,8 @@ class RendezvousServer:
             channel = Channel(connection, self._secret, accepted=True)
             if isinstance(hello := channel.recv(), Hello):
                 self._admit(RemoteHost(channel, hello))
-        except Refused as error:
+        except (Refused, ValueError) as error:
+            connection.close()
             logger.warning("Turned %s away: %s.", peer[0], error)
         except OSError:
             connection.close()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 
 from meshserve.model.adapters.adapter import Adapter
@@ -68,11 +68,13 @@ class Router:
         self._seen: dict[int, OrderedDict[int, None]] = {}
         self._loads: dict[int, EngineLoad] = {}
         self._on_trial: dict[int, _Open] = {}
+        # Those heard from since the last failure. Any other may have failed at the same time, and must blame nobody.
+        self._alive: set[int] = set()
         # The counters of the runs that have ended.
         self._past_load = EngineLoad()
         # By request id.
         self._open: dict[int, _Open] = {}
-        self._suspects: deque[_Open] = deque()
+        self._suspects: list[_Open] = []
         self._unassigned: list[_Open] = []
         # By a utility call's number, the replicas that have yet to answer, and the others' errors.
         self._utility_calls: dict[int, tuple[set[int], list[str | None]]] = {}
@@ -86,9 +88,13 @@ class Router:
     def add(self, replica: int, cache_tokens: int) -> Deliveries:
         """Starts to use a replica, whose caches hold so many tokens. Returns what it must be told first."""
         self._work[replica] = 0
+        self._alive.add(replica)
         self._blocks_held[replica] = cache_tokens // _BLOCK_TOKENS
         self._seen[replica] = OrderedDict()
         return [(replica, command) for command in self.journal.commands]
+
+    def heard_from(self, replica: int) -> None:
+        self._alive.add(replica)
 
     def route(self, command: Command) -> Deliveries:
         """Splits a command into each replica's part of it. While none serves, requests wait here."""
@@ -122,6 +128,7 @@ class Router:
         for request_id in report.failures:
             self._forget(request_id)
         if replica is not None:
+            self.heard_from(replica)
             self._loads[replica] = report.load
             for number, error in report.utility_results:
                 if call := self._utility_calls.get(number):
@@ -132,13 +139,16 @@ class Router:
         return report._replace(load=load, utility_results=tuple(self._finished_calls()))
 
     def drop(self, replica: int) -> list[int]:
-        """Stops using a replica, whose requests `release` then moves. Returns the id of one that must fail instead."""
+        """Stops using a replica, whose requests `release` then moves. Returns those that must fail instead."""
         load = self._loads.pop(replica, EngineLoad())
         self._past_load = EngineLoad.total([self._past_load, load._replace(running=0, waiting=0, pages_in_use=0)])
         for awaited, _ in self._utility_calls.values():
             awaited.discard(replica)
         on_trial = self._on_trial.pop(replica, None)
-        blamed = [on_trial.request.id] if on_trial and self._is_on_trial(on_trial) else []
+        guilty = on_trial.request.prompt if on_trial and self._is_on_trial(on_trial) else None
+        # The other samples of its prompt would do the same.
+        blamed = [number for number, sample in self._open.items() if sample.request.prompt is guilty]
+        self._alive.clear()
         for request_id in blamed:
             self._forget(request_id)
         lost = [sample for sample in self._open.values() if sample.replica == replica]
@@ -156,12 +166,11 @@ class Router:
         deliveries: Deliveries = []
         if not (self._work and (self._suspects or self._unassigned)):
             return deliveries
-        for replica in self._work:
-            while self._suspects and not self._is_on_trial(self._on_trial.get(replica)):
-                if (suspect := self._suspects.popleft()).request.id in self._open:
-                    self._on_trial[replica] = suspect
-                    self._charge(replica, [suspect], len(suspect.request.prompt))
-                    deliveries += self._submission(replica, [suspect], resumes=True)
+        for replica in self._alive & self._work.keys():
+            if not self._is_on_trial(self._on_trial.get(replica)) and (suspect := self._next_suspect()):
+                self._on_trial[replica] = suspect
+                self._charge(replica, [suspect], len(suspect.request.prompt))
+                deliveries += self._submission(replica, [suspect], resumes=True)
         waiting = [sample for sample in self._unassigned if sample.request.id in self._open]
         self._unassigned = []
         parts: dict[tuple[int, int], list[_Open]] = defaultdict(list)
@@ -173,13 +182,21 @@ class Router:
             deliveries += self._submission(replica, samples, resumes=False)
         return deliveries
 
+    def _next_suspect(self) -> _Open | None:
+        """Takes the first that has no fellow on trial. One request could otherwise end several replicas at once."""
+        trying = {sample.group for sample in self._on_trial.values() if self._is_on_trial(sample)}
+        self._suspects = [sample for sample in self._suspects if sample.request.id in self._open]
+        if suspect := next((sample for sample in self._suspects if sample.group not in trying), None):
+            self._suspects.remove(suspect)
+        return suspect
+
     def _is_on_trial(self, sample: _Open | None) -> bool:
         return sample is not None and sample.is_unproven and sample.request.id in self._open
 
     def _submission(self, replica: int, samples: list[_Open], *, resumes: bool) -> Deliveries:
         """With `resumes`, they go to the front of the replica's queue even if they have no token yet."""
         requests = [
-            dataclasses.replace(each.request, generated=[*each.generated])
+            dataclasses.replace(each.request, generated=[*each.generated], group=each.group)
             if resumes or each.generated
             else each.request
             for each in samples

@@ -21,6 +21,7 @@ from meshserve.serving.protocol.engine_messages import (
     Abort,
     Command,
     ForgetAdapter,
+    NewWeights,
     ResetPrefixCache,
     StepReport,
     Submit,
@@ -196,6 +197,8 @@ class Engine:
         error = None if isinstance(call.task, ResetPrefixCache) else self._runner.run_task(call.task)
         if not (error or isinstance(call.task, Trace)):
             self._scheduler.reset_caches()
+        if self._connector and isinstance(call.task, NewWeights) and not error:
+            self._connector.mark_weights_updated()
         return UtilityResult(call.number, error)
 
     def _report(self, updates: list[TokenUpdate], *utility_results: UtilityResult) -> StepReport:
@@ -210,7 +213,7 @@ class Engine:
 
     def _add(self, requests: list[TokenRequest]) -> None:
         for request in requests:
-            self._scheduler.add(request, group=requests[0].id)
+            self._scheduler.add(request, group=requests[0].id if request.group is None else request.group)
 
     def _remove(self, request_id: int) -> None:
         self._scheduler.remove(request_id)

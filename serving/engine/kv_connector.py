@@ -8,6 +8,7 @@ import functools
 import itertools
 import logging
 import threading
+import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -71,6 +72,12 @@ class HostConnector:
         """Starts to give out pages to other replicas."""
         self._server = PageServer(host, port, self._format.name, self._export)
         logger.info("Serving KV pages on %s port %d.", *self._server.source)
+
+    def mark_weights_updated(self) -> None:
+        """Ends all transfers, since no other replica can be known to have the same weights."""
+        self._format = self._format._replace(name=f"weights that were updated ({uuid.uuid4().hex[:8]})")
+        if self._server:
+            self._server.page_format = self._format.name
 
     def close(self) -> None:
         self._closed.set()

@@ -1,6 +1,7 @@
 """Starts an engine: from the user's arguments to a model on the mesh, and then the loop that serves it."""
 
 import itertools
+import json
 import logging
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from jax.profiler import TraceAnnotation
 from meshserve.kernels_pallas.attention.interface import PagedAttention
 from meshserve.model.checkpoints.checkpoint import open_checkpoint
 from meshserve.model.checkpoints.folder import ModelFolder
+from meshserve.model.checkpoints.manifest import checksum
 from meshserve.model.checkpoints.readers import Readers
 from meshserve.model.loader.architecture import Architecture, read_architecture
 from meshserve.model.loader.dummy import random_weights
@@ -42,6 +44,7 @@ from meshserve.serving.engine.worker.updates import WeightUpdates
 from meshserve.serving.engine.worker.worker import Worker
 from meshserve.serving.protocol.engine_messages import AdaptableWeights, EngineInfo, StepReport
 from meshserve.serving.transport.process_group import ProcessGroup
+from meshserve.serving.transport.tls import cluster_context
 from meshserve.serving.util.progress import CHECKING, COMPILING, LOADING
 from meshserve.sharding.mesh import stage_meshes
 
@@ -103,6 +106,9 @@ def start_runner(
 ) -> tuple[ModelRunner, EngineInfo]:
     """Loads the model onto the mesh. Every rank of a replica calls it. Bad settings fail before the first long wait."""
     architecture = read_architecture(folder, config.quantization)
+    if config.kv_transfer:
+        # So that bad certificates fail now, and not at the first transfer.
+        cluster_context(accepted=True)
     progress = process_group.progress
     draft_folder = config.open_draft_folder()
     architecture, draft_architecture = read_drafter(config, draft_folder, architecture)
@@ -155,7 +161,7 @@ def start_runner(
     runner.executor.prepare(warm=warm)
     host_pages = 0
     if config.copies_pages:
-        runner.page_format = stage.page_format(served.digest)
+        runner.page_format = stage.page_format(_model_digest(served, config, folder, dtype.name))
         host_pages = int((config.kv_offloading_size or 0) * GIB) // runner.page_format.page_bytes
     return runner, EngineInfo(
         vocab_size=architecture.config.vocab_size,
@@ -171,6 +177,14 @@ def start_runner(
         host_pages=host_pages,
         adaptable=adaptable,
     )
+
+
+def _model_digest(served: _IndexedModel, config: EngineConfig, folder: ModelFolder, dtype: str) -> str:
+    """A hash of all that the numbers in a KV page depend on, besides its tokens."""
+    stored = {
+        key: value for key, value in folder.config.items() if key not in ("_name_or_path", "transformers_version")
+    }
+    return checksum(json.dumps([served.digest, stored, served.architecture.quantizes, dtype], sort_keys=True).encode())
 
 
 def _own(stages: list[Decoder]) -> list[Decoder]:

@@ -88,6 +88,8 @@ class TokenRequest:
     kv_source: KVSource | None = None
     # Set if it has been moved from a replica that failed: the tokens that its client already has.
     generated: list[int] | None = None
+    # And the id of the first request that it was submitted with.
+    group: int | None = None
 
 
 class TokenLogprobs(NamedTuple):

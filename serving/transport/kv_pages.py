@@ -33,7 +33,7 @@ class PageServer:
                 "kv_ip must be this host's, and kv_port free"
             ) from None
         self.source = KVSource(host, self._listener.getsockname()[1])
-        self._page_format = page_format
+        self.page_format = page_format
         self._read = read
         self._transfers = threading.Semaphore(_MOST_TRANSFERS)
         threading.Thread(target=self._accept, name="meshserve-kv-server", daemon=True).start()
@@ -53,12 +53,13 @@ class PageServer:
             channel = Channel(connection, shared_secret(), accepted=True, timeout=_TIMEOUT_SECONDS)
             with contextlib.closing(channel), self._transfers:
                 wanted = channel.recv()
-                if not isinstance(wanted, PagesWanted) or wanted.page_format != self._page_format:
-                    channel.send(PagesRefused(f"its pages are for {self._page_format}"))
+                if not isinstance(wanted, PagesWanted) or wanted.page_format != self.page_format:
+                    channel.send(PagesRefused(f"its pages are for {self.page_format}"))
                     return
                 for blocks in self._read(wanted.keys):
                     channel.send(Pages(blocks))
-        except Refused as error:
+        except (Refused, ValueError) as error:
+            connection.close()
             logger.warning("Turned %s away: %s.", peer[0], error)
         except OSError:
             pass  # The other replica computes what it did not get.

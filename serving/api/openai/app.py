@@ -105,7 +105,9 @@ def make_app(service: Service) -> FastAPI:
     @app.get("/health")
     @app.get("/ping", include_in_schema=False)
     async def health() -> Response:
-        return json_response({"phase": service.phase}, 200 if service.phase == READY else 503)
+        is_asleep = service.phase == READY and service.ready().is_asleep
+        phase = "asleep" if is_asleep else service.phase
+        return json_response({"phase": phase}, 200 if phase == READY else 503)
 
     @app.get("/live")
     async def live() -> Response:

@@ -10,7 +10,7 @@ from meshserve.serving.api.context import RequestContext
 from meshserve.serving.api.openai.guard import OPEN_PATHS
 from meshserve.serving.api.service import Service
 
-# nginx's status for a client that left before its response.
+# nginx's status for a client that left before the end of its response.
 _DISCONNECTED = 499
 
 
@@ -27,14 +27,16 @@ class Observer:
         started = time.monotonic()
         status = _DISCONNECTED
         sent_bytes = 0
+        is_complete = False
 
         async def observed_send(message: Message) -> None:
-            nonlocal status, sent_bytes
+            nonlocal status, sent_bytes, is_complete
             if "status" in message:
                 status = message["status"]
                 if service.config.enable_request_id_headers:
                     message["headers"] = [*message.get("headers", ()), (b"x-request-id", context.request_id.encode())]
             sent_bytes += len(message.get("body", b""))
+            is_complete = "status" not in message and not message.get("more_body")
             await send(message)
 
         try:
@@ -42,6 +44,7 @@ class Observer:
         finally:
             # Probes and scrapes would be most of both.
             if (path := get_route_path(scope)) not in OPEN_PATHS:
+                status = status if is_complete else _DISCONNECTED
                 seconds = time.monotonic() - started
                 route = getattr(scope.get("route"), "path", "none")
                 client = (scope.get("client") or ["-"])[0]

@@ -48,11 +48,11 @@ class PageTables:
 
     def open(self, sequence: Sequence, others: int) -> bool:
         """Starts a sequence from its cached prefix. False if there are too few pages, or it must wait for some."""
-        if not (sequence.has_loaded or self._has_all_there_is(sequence, others)):
+        prefix = {} if sequence.has_loaded else self._pages_with_connector(sequence)
+        if None in prefix.values():
+            self._start_load(sequence, prefix, others)
             return False
-        windows = self._capacity.windows
-        has_state = self.states.has_snapshot if self.states else None
-        runs = self._prefix_cache.match(sequence, has_state) if self._prefix_cache else [PageRun() for _ in windows]
+        runs = self._match(sequence)
         cached = [page for run in runs for page in run.pages]
         if not self._has_room(sequence, cached, others):
             return False
@@ -65,6 +65,10 @@ class PageTables:
         sequence.published_pages = runs[0].end
         sequence.computed = runs[0].end * self._capacity.page_size
         return True
+
+    def fits(self, sequence: Sequence, others: int) -> bool:
+        """Whether there are pages enough to open it."""
+        return self._has_room(sequence, [page for run in self._match(sequence) for page in run.pages], others)
 
     def extend(self, sequence: Sequence, end: int) -> bool:
         """Makes room for a step from `sequence.computed` to `end`. False if there are too few free pages."""
@@ -110,23 +114,30 @@ class PageTables:
         # Leaving the others a page to grow into saves admitting one only to preempt it.
         return needed + others * len(self._capacity.windows) <= self.pool.free_count
 
-    def _has_all_there_is(self, sequence: Sequence, others: int) -> bool:
-        """Whether the connector has no more of the sequence's prefix. If it has, and there is room, a load starts."""
+    def _match(self, sequence: Sequence) -> list[PageRun]:
+        if not self._prefix_cache:
+            return [PageRun() for _ in self._capacity.windows]
+        return self._prefix_cache.match(sequence, self.states.has_snapshot if self.states else None)
+
+    def _pages_with_connector(self, sequence: Sequence) -> dict[Hashable, int | None]:
+        """By key, the pages of the longest prefix that could be had. None is for one that the connector has."""
         if not (self._connector and self._prefix_cache):
-            return True
+            return {}
         keys = self._prefix_cache.keys_of_match(sequence, functools.partial(self._connector.has, sequence))
-        found = {key: self.pool.find(key) for key in keys}
-        cached = [page for page in found.values() if page is not None]
-        missing = [key for key, page in found.items() if page is None]
-        if missing and self._has_room(sequence, cached, others):
+        return {key: self.pool.find(key) for key in keys}
+
+    def _start_load(self, sequence: Sequence, prefix: dict[Hashable, int | None], others: int) -> None:
+        """Has the connector fill in the prefix, if there is room for the whole sequence."""
+        cached = [page for page in prefix.values() if page is not None]
+        if self._connector and self._has_room(sequence, cached, others):
             # Or the load could evict the pages that it adds to.
             for page in cached:
                 self.pool.share(page)
             sequence.is_loading = True
+            missing = [key for key, page in prefix.items() if page is None]
             self._connector.load(
                 sequence, missing, self.pool.allocate, functools.partial(self._end_load, sequence, cached)
             )
-        return not missing
 
     def _end_load(
         self, sequence: Sequence, cached: list[int], filled: dict[Hashable, int], unfilled: list[int]

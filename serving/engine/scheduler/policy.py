@@ -48,10 +48,10 @@ class Fcfs:
         """The first of each group near the front, in the order to admit them, unless it waits for KV pages."""
         for _, groups in sorted(self._queues.items()):
             over_share = []
-            for group, queue in itertools.islice(groups.items(), self._lookahead):
+            for queue in itertools.islice(groups.values(), self._lookahead):
                 if queue[0].is_loading:
                     continue
-                if self._running[group] < self._share:
+                if self.is_under_share(queue[0]):
                     yield queue[0]
                 else:
                     over_share.append(queue[0])
@@ -63,6 +63,9 @@ class Fcfs:
         near = itertools.islice(itertools.chain.from_iterable(queues), self._lookahead)
         return (sequence for sequence in near if not sequence.is_loading)
 
+    def is_under_share(self, sequence: Sequence) -> bool:
+        return self._running[sequence.group] < self._share
+
     def count_running(self, sequence: Sequence, change: int) -> None:
         self._running[sequence.group] += change
         if not self._running[sequence.group]:
@@ -71,7 +74,7 @@ class Fcfs:
     def victim(self, running: Reversible[Sequence], waiting: Sequence) -> Sequence | None:
         """The sequence that is to give way to a waiting one, if any. `running` is by priority, oldest first."""
         priority = self.priority(waiting)
-        is_under_share = self._running[waiting.group] < self._share
+        is_under_share = self.is_under_share(waiting)
         has_large_group = max(self._running.values(), default=0) > self._share
         for sequence in reversed(running):
             if self.priority(sequence) != priority:

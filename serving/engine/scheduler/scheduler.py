@@ -15,7 +15,9 @@ from meshserve.serving.engine.scheduler.sequence import Sequence
 from meshserve.serving.engine.scheduler.tile_cache import TileCache
 from meshserve.serving.protocol.engine_messages import EngineLoad, TokenRequest
 
-_MOST_PREEMPTIONS_A_STEP = 8
+_MOST_PREEMPTORS_A_STEP = 8
+# Short prompts take the pages that a long one is waiting for, and could otherwise keep it waiting for good.
+_MOST_BATCHES_PASSING = 16
 
 
 class Scheduler:
@@ -49,7 +51,7 @@ class Scheduler:
         # Both by request id. The policy has the order of the first. The second is by priority, oldest first.
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}
-        # The last to be refused for want of pages.
+        # The first that the last step refused for want of pages.
         self._short_of_pages: Sequence | None = None
         # Totals since the start.
         self._preemptions = 0
@@ -129,11 +131,7 @@ class Scheduler:
                 batch.tokens += 1
             else:
                 self._continue(batch, sequence, microbatch, running, number)
-        while self._waiting and self._free_slots and batch.tokens < self._capacity.max_step_tokens:
-            if not (candidate := self._next_in_line(batch)) or not (
-                self._admit(batch, candidate) or candidate.is_loading
-            ):
-                break
+        self._admit_waiting(batch)
         for token_indices, _ in batch.images.features:
             # The fast-path decodes come before all chunks, though some were scheduled later.
             token_indices += len(batch.decodes)
@@ -296,31 +294,60 @@ class Scheduler:
         return sequence.slot is not None
 
     def _make_way(self) -> None:
-        """Preempts the sequences that the policy says must give their slots or pages to waiting ones."""
-        for wanted, sequence in enumerate(
-            list(itertools.islice(self._policy.candidates(), _MOST_PREEMPTIONS_A_STEP)), 1
-        ):
-            is_blocked = wanted > len(self._free_slots) or sequence is self._short_of_pages
-            if is_blocked and not sequence.in_flight and self._adapters.has_room(sequence.request.adapter):
+        """Preempts the sequences that must give their slots or pages to waiting ones which this step could start."""
+        step_tokens = self._capacity.max_step_tokens
+        ahead = [(each, each.tokens_left) for each in self._running.values() if each.tokens_left > step_tokens]
+        slots_wanted = 0
+        for sequence in list(itertools.islice(self._policy.candidates(), _MOST_PREEMPTORS_A_STEP)):
+            can_start = not sequence.in_flight and self._adapters.has_room(sequence.request.adapter)
+            if not (can_start and self._may_pass_all(sequence, ahead)):
+                continue
+            slots_wanted += 1
+            while slots_wanted > len(self._free_slots) or (
+                sequence is self._short_of_pages and not self._pages.fits(sequence, len(self._running))
+            ):
                 if not (victim := self._policy.victim(self._running.values(), sequence)):
-                    break
+                    return
                 self._preempt(victim)
+            if sequence.tokens_left > step_tokens:
+                ahead.append((sequence, sequence.tokens_left))
+
+    def _admit_waiting(self, batch: SchedulerOutput) -> None:
         self._short_of_pages = None
+        while self._waiting and self._free_slots and batch.tokens < self._capacity.max_step_tokens:
+            if not (sequence := self._next_in_line(batch)):
+                return
+            blocked = self._short_of_pages
+            if self._admit(batch, sequence):
+                if blocked:
+                    blocked.overtaken += 1
+            elif not sequence.is_loading and self._short_of_pages is blocked:
+                return
 
     def _next_in_line(self, batch: SchedulerOutput) -> Sequence | None:
-        """The sequence to admit next. A batch of others may pass one that is waiting for an adapter slot."""
-        passes = self._budget.may_pass
+        """The sequence to admit next. A limited number may pass one that is waiting for pages or an adapter slot."""
+        slots = self._capacity.max_sequences
+        ahead = [(chunk.sequence, chunk.sequence.length - chunk.start) for chunk in batch.partway]
+        if blocked := self._short_of_pages:
+            if blocked.overtaken >= _MOST_BATCHES_PASSING * slots:
+                return None
+            ahead.append((blocked, blocked.tokens_left))
 
         def may_run(sequence: Sequence) -> bool:
-            return all(passes(sequence, each.sequence, each.sequence.length - each.start) for each in batch.partway)
+            # One that is over its share may just have been preempted for those very pages.
+            return self._may_pass_all(sequence, ahead) and (not blocked or self._policy.is_under_share(sequence))
 
         first = next(filter(may_run, self._policy.candidates()), None)
         if not first or self._adapters.has_room(first.request.adapter):
             return first
-        near = filter(may_run, self._policy.near_front()) if first.overtaken < self._capacity.max_sequences else ()
+        near = filter(may_run, self._policy.near_front()) if first.overtaken < slots else ()
         other = next((sequence for sequence in near if self._adapters.has_room(sequence.request.adapter)), None)
         first.overtaken += other is not None
         return other
+
+    def _may_pass_all(self, sequence: Sequence, ahead: list[tuple[Sequence, int]]) -> bool:
+        """`ahead` has unfinished prompts, each with the tokens that it had left."""
+        return all(self._budget.may_pass(sequence, *other) for other in ahead)
 
     def _admit(self, batch: SchedulerOutput, sequence: Sequence) -> bool:
         """Gives a waiting sequence a slot and its first chunk. False if it must go on waiting."""
@@ -336,7 +363,8 @@ class Scheduler:
             sequence.is_long = True
             sequence.page_keys = []
         if not self._pages.open(sequence, others=len(self._running)):
-            self._short_of_pages = None if sequence.is_loading else sequence
+            if not (sequence.is_loading or self._short_of_pages):
+                self._short_of_pages = sequence
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed

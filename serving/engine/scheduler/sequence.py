@@ -51,7 +51,7 @@ class Sequence:
     slot: int | None = None
     # Where its adapter is, or was when it last ran.
     adapter_slot: int = NO_ADAPTER
-    # How many later requests have gone first because no slot was free for its adapter.
+    # How many later requests have gone first while it lacked pages or a slot for its adapter.
     overtaken: int = 0
     # One for each group of layers, while running.
     runs: list[PageRun] = field(default_factory=list)

@@ -48,13 +48,14 @@ def contents_shapes(spec: StageSpec) -> list[Any]:
     return shapes
 
 
-def page_format(spec: StageSpec, weights_digest: str) -> PageFormat:
+def page_format(spec: StageSpec, model_digest: str) -> PageFormat:
     head = spec.model.draft_head
     layouts = [spec.model.cache_layout, *([head.cache_layout] if head else [])]
     shapes = contents_shapes(spec)
     orders = [_head_order(layout, shape.shape[2]) for layout, shape in zip(layouts, shapes, strict=True)]
     sizes = [(shape.shape[1], len(order.stored), *shape.shape[3:]) for shape, order in zip(shapes, orders, strict=True)]
-    name = f"the weights {weights_digest}, in {shapes[0].dtype} blocks of {sizes}, with windows {spec.capacity.windows}"
+    name = f"the weights and config {model_digest}, in {shapes[0].dtype} blocks of {sizes}"
+    name += f", with windows {spec.capacity.windows}"
     if not spec.model.cache_layout.is_uniform:
         name += f", on {spec.mesh.size} device(s)"
     return PageFormat(name, orders, sum(shape.size * shape.dtype.itemsize for shape in shapes) // len(_pages(spec)))

@@ -144,8 +144,8 @@ class Worker:
         caches = self.program("write_pages")(self._model_state.caches, pages, staged)
         self._model_state = self._model_state._replace(caches=caches)
 
-    def page_format(self, weights_digest: str) -> PageFormat:
-        return page_copies.page_format(self._spec, weights_digest)
+    def page_format(self, model_digest: str) -> PageFormat:
+        return page_copies.page_format(self._spec, model_digest)
 
     def replace_weights(self, new: Iterable[dict[str, Array]]) -> None:
         """Swaps in new weights one at a time, so that the devices never hold the model twice."""

@@ -79,6 +79,7 @@ def test_a_server_sleeps_and_wakes(fleet):
     assert fetch(f"{fleet.url}/sleep?level=2", b"")[0] == 200
     assert (worker_pids(fleet), finish()[0][-1].outputs[0].finish_reason) == ([], "abort")
     assert json.loads(fetch(f"{fleet.url}/is_sleeping")[1]) == {"is_sleeping": True}
+    assert fetch(f"{fleet.url}/health") == (503, '{"phase":"asleep"}')
     status, body = fetch(f"{fleet.url}/v1/completions", {"prompt": "a"})
     assert (status, "call wake_up first" in body) == (503, True)
     assert fetch(f"{fleet.url}/wake_up?tags=weights", b"")[0] == 200

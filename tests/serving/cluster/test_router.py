@@ -116,4 +116,21 @@ def test_a_moved_request_brings_an_adapter_that_has_been_forgotten_since():
     for command in (adapter, Submit([request([1], adapter=adapter._replace(layers={}))]), ForgetAdapter(b"digest")):
         router.route(command)
     router.drop(0)
+    router.heard_from(1)
     assert [type(command) for _, command in router.release()] == [Adapter, Submit, ForgetAdapter]
+
+
+def test_replicas_that_fail_together_blame_nobody():
+    router = make_router(3)
+    router.route(Submit([request([number]) for number in range(6)]))
+    assert (router.drop(0), released(router), router.drop(1)) == ([], [], [])
+
+
+def test_the_samples_of_a_guilty_prompt_end_only_two_replicas():
+    router = make_router(3)
+    samples = [request(LONG) for _ in range(4)]
+    router.route(Submit(samples))
+    router.drop(0)
+    router.heard_from(1), router.heard_from(2)
+    ((replica, _, _),) = released(router)
+    assert router.drop(replica) == [sample.id for sample in samples]

@@ -93,6 +93,19 @@ def test_a_prompt_is_computed_on_one_mesh_and_decoded_on_another(open_llm, llm, 
         assert one._client.load.pages_in_use == 0
 
 
+@pytest.mark.parametrize("change", ["rope", "weights"])
+def test_another_models_pages_are_not_taken(open_llm, tiny_model, monkeypatch, caplog, change):
+    monkeypatch.setenv("MESHSERVE_CLUSTER_SECRET", "known to both")
+    both = {"kv_transfer_config": {"kv_role": "kv_both"}, **SMALL}
+    overrides = {"rope_theta": 77.0} if change == "rope" else None
+    with open_llm(**both) as producer, open_llm(**both, hf_overrides=overrides) as consumer:
+        if change == "weights":
+            producer.update_weights(tiny_model("llama3"))
+        transfer = producer.generate(PROMPTS[0], PREFILL)[0].kv_transfer_params
+        assert decode(consumer, PROMPTS[0], transfer).num_cached_tokens == 0
+    assert "its pages are for" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [

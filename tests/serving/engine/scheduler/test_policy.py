@@ -78,3 +78,30 @@ def test_a_moved_request_goes_on_from_its_last_token_ahead_of_the_queue():
     engine.send(Submit([token_request(0)]), Submit([token_request(1, 3, 5, generated=[3, 4, 5])]))
     engine.finish()
     assert (engine.reports[0].admitted, engine.tokens(1)) == ((1,), [6, 7])
+
+
+def test_a_short_prompt_passes_one_that_is_waiting_for_pages():
+    engine = ScriptedEngine(num_pages=100, max_model_len=400)
+    requests = [token_request(0, 240, 100), token_request(1, 240), token_request(2, 5)]
+    engine.send(Submit(requests[:1]), Submit(requests[1:2]))
+    engine.step(20)
+    assert steps_to_first_token(engine, requests[2]) == 2
+    assert_all_end_right(engine, requests)
+
+
+def test_an_urgent_prompt_takes_all_the_pages_that_it_needs_at_once():
+    engine = ScriptedEngine(arguments=PRIORITY, num_pages=100, max_model_len=400, max_sequences=32, max_step_tokens=400)
+    requests = [*(token_request(number, 12, 40, priority=5) for number in range(20)), token_request(20, 360)]
+    engine.send(*(Submit([request]) for request in requests[:-1]))
+    engine.step(2)
+    assert steps_to_first_token(engine, requests[-1]) == 3
+    assert_all_end_right(engine, requests)
+
+
+def test_nothing_is_preempted_for_a_prompt_that_could_not_start():
+    engine = ScriptedEngine(num_pages=2048, max_model_len=512, max_sequences=8)
+    engine.send(Submit([token_request(number, 1, 200) for number in range(8)]))
+    engine.step(2)
+    engine.send(*(Submit([token_request(number, 300)]) for number in range(8, 12)))
+    engine.step(25)
+    assert engine.load.preemptions == 1
