@@ -40,17 +40,17 @@ def blockwise_matmul(
 
 
 def _add_step(sums: Sums, step: Operands, block_scales: BlockScales) -> Sums:
-    assert step.token_scales is not None
     shape = HALF_BLOCK, sums.shape[1]
-    token_scales = plgpu.load(step.token_scales.at[: shape[1]], layout=SUMS_LAYOUT.reduce(0))
-    combined = [token_scales * block_scale for block_scale in block_scales]
 
-    def add_rows(rows: slice, per_token: Array, step_sums: Ref) -> Sums:
+    def add_rows(rows: slice, block_scale: Array, step_sums: Ref) -> Sums:
+        assert step.token_scales is not None
+        # Loaded for each half, since there are no registers to keep them for the second.
+        per_token = plgpu.load(step.token_scales.at[: shape[1]], layout=SUMS_LAYOUT.reduce(0)) * block_scale
         scales = plgpu.layout_cast(lax.broadcast_in_dim(per_token, shape, (1,)), SUMS_LAYOUT)
         plgpu.wgmma(step_sums, step.weight.at[rows], step.x.transpose((1, 0)))
         # Without the barrier the compiler may put this off until after the next matmul, and run out of registers.
         return lax.optimization_barrier(sums[rows] + step_sums[...] * scales)
 
     # Half the rows at a time: a step's sums for all of them would not fit in registers beside the running ones.
-    halves = (slice(0, HALF_BLOCK), combined[0]), (slice(HALF_BLOCK, BLOCK), combined[-1])
+    halves = (slice(0, HALF_BLOCK), block_scales[0]), (slice(HALF_BLOCK, BLOCK), block_scales[-1])
     return jnp.concatenate([pl.run_scoped(partial(add_rows, *half), plgpu.ACC(shape, jnp.float32)) for half in halves])
