@@ -14,6 +14,7 @@ from meshserve.serving.cluster.fingerprint import fingerprint_of
 from meshserve.serving.cluster.process_manager import ProcessManager
 from meshserve.serving.cluster.watchdog import HEARTBEAT_SECONDS, Clock
 from meshserve.serving.config.engine import EngineConfig
+from meshserve.serving.config.environment import SECRET_VARIABLE, shared_secret
 from meshserve.serving.protocol.cluster_messages import (
     NO_RANK,
     DumpStacks,
@@ -27,13 +28,11 @@ from meshserve.serving.protocol.cluster_messages import (
 )
 from meshserve.serving.protocol.engine_messages import EngineError
 from meshserve.serving.transport.channel import (
-    SECRET_VARIABLE,
     Channel,
     MalformedMessage,
     Outbox,
     Refused,
     WrongSecret,
-    shared_secret,
 )
 from meshserve.serving.util.progress import Status
 

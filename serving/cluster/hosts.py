@@ -12,9 +12,9 @@ from meshserve.serving.cluster.fingerprint import differences, fingerprint_of
 from meshserve.serving.cluster.process_manager import ProcessManager
 from meshserve.serving.cluster.rendezvous import RemoteHost, RendezvousServer
 from meshserve.serving.config.engine import EngineConfig
+from meshserve.serving.config.environment import shared_secret
 from meshserve.serving.protocol.cluster_messages import NO_RANK, Assignment, Failure, Heartbeat
 from meshserve.serving.protocol.engine_messages import EngineError
-from meshserve.serving.transport.channel import shared_secret
 
 logger = logging.getLogger(__name__)
 

@@ -4,14 +4,14 @@ import contextlib
 import ipaddress
 import logging
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
+from meshserve.serving.config.environment import SECRET_VARIABLE
 from meshserve.serving.protocol.cluster_messages import NO_RANK, Hello, Routed, Stop
-from meshserve.serving.transport.channel import SECRET_VARIABLE, Channel, MalformedMessage, Outbox, Refused, listen
+from meshserve.serving.transport.channel import Channel, ChannelServer, MalformedMessage, Outbox
 from meshserve.serving.transport.tls import cluster_context
 
 logger = logging.getLogger(__name__)
@@ -65,44 +65,28 @@ class RendezvousServer:
     """Listens on the master port, and calls `admit` with each host that knows the secret and has sent its `Hello`."""
 
     def __init__(self, address: str, port: int, secret: str, admit: Callable[[RemoteHost], None]) -> None:
-        self._secret = secret
         self._admit = admit
         # So that bad certificates fail now, and not as each host joins.
         cluster_context(accepted=True)
         try:
-            self._listener = listen(bound := _bound_address(address), port)
+            self._server = ChannelServer(bound := _bound_address(address), port, secret, self._greet)
         except OSError as error:
             raise ValueError(
                 f"rank 0 cannot listen on {address} port {port}: {os.strerror(error.errno or 0)}; "
                 "master_addr must be this host's, and master_port free"
             ) from None
-        self.port = self._listener.getsockname()[1]
+        self.port = self._server.port
         if not secret and not ipaddress.ip_address(bound).is_loopback:
             logger.warning(
                 "%s is not set, so whatever can reach port %d can join as a rank.", SECRET_VARIABLE, self.port
             )
-        threading.Thread(target=self._accept, name="meshserve-rendezvous", daemon=True).start()
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        self._server.close()
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                threading.Thread(target=self._handshake, args=self._listener.accept(), daemon=True).start()
-
-    def _handshake(self, connection: socket.socket, peer: tuple[Any, ...]) -> None:
-        try:
-            channel = Channel(connection, self._secret, accepted=True)
-            if isinstance(hello := channel.recv(), Hello):
-                self._admit(RemoteHost(channel, hello))
-        except (Refused, ValueError) as error:
-            connection.close()
-            logger.warning("Turned %s away: %s.", peer[0], error)
-        except OSError:
-            connection.close()
+    def _greet(self, channel: Channel) -> None:
+        if isinstance(hello := channel.recv(), Hello):
+            self._admit(RemoteHost(channel, hello))
 
 
 def _bound_address(address: str) -> str:

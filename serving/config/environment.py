@@ -1,10 +1,11 @@
-"""vLLM's environment variables. Those that bear on privacy or exposure are honoured, and the rest get a notice."""
+"""Environment variables. Those of vLLM's that bear on privacy or exposure are honoured, and the rest get a notice."""
 
 import logging
 import os
 
 logger = logging.getLogger(__name__)
 
+SECRET_VARIABLE = "MESHSERVE_CLUSTER_SECRET"
 _HONOURED = {
     *(
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
@@ -20,6 +21,11 @@ _HONOURED = {
     # No usage statistics are ever sent.
     *("VLLM_DO_NOT_TRACK", "VLLM_NO_USAGE_STATS"),
 }
+
+
+def shared_secret() -> str:
+    # One read from a file often ends in a newline on some hosts and not on others.
+    return os.environ.get(SECRET_VARIABLE, "").strip()
 
 
 def is_off(variable: str) -> bool:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from meshserve.serving.config.environment import SECRET_VARIABLE, shared_secret
 from meshserve.serving.util import checks
 
 _ROLES = "kv_producer", "kv_consumer", "kv_both"
@@ -30,8 +31,8 @@ class KVTransfer(NamedTuple):
             checks.one_of("a key of kv_transfer_config", key, ("kv_role", "kv_connector", "kv_ip", "kv_port"))
         checks.one_of("kv_role in kv_transfer_config", role := settings.get("kv_role"), _ROLES)
         checks.one_of("kv_connector in kv_transfer_config", settings.get("kv_connector", _CONNECTORS[0]), _CONNECTORS)
-        if not os.environ.get("MESHSERVE_CLUSTER_SECRET", "").strip():
-            raise ValueError("kv_transfer_config needs MESHSERVE_CLUSTER_SECRET, the same for every replica")
+        if not shared_secret():
+            raise ValueError(f"kv_transfer_config needs {SECRET_VARIABLE}, the same for every replica")
         if (host := settings.get("kv_ip") or os.environ.get("VLLM_HOST_IP")) in ("0.0.0.0", "::"):
             raise ValueError(f"kv_ip must be the address at which the other replicas reach this one, not {host}")
         # vLLM's examples give it as a string.

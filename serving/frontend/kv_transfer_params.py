@@ -7,10 +7,10 @@ import hmac
 from collections.abc import Mapping
 from typing import Any
 
+from meshserve.serving.config.environment import SECRET_VARIABLE, shared_secret
 from meshserve.serving.config.kv_transfer import KVTransfer
 from meshserve.serving.protocol.engine_messages import KVSource
 from meshserve.serving.protocol.errors import RequestError
-from meshserve.serving.transport.channel import SECRET_VARIABLE, shared_secret
 
 NAME = "kv_transfer_params"
 

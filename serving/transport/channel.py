@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import hmac
-import os
+import logging
 import secrets
 import socket
 import ssl
@@ -14,9 +14,11 @@ from queue import SimpleQueue
 from types import ModuleType
 from typing import Any
 
+from meshserve.serving.config.environment import SECRET_VARIABLE
 from meshserve.serving.transport.tls import TlsStream, cluster_context
 
-SECRET_VARIABLE = "MESHSERVE_CLUSTER_SECRET"
+logger = logging.getLogger(__name__)
+
 # Both of one length.
 _GREETING = b"meshserve control\n"
 _TLS_GREETING = b"meshserve ctl+tls\n"
@@ -36,11 +38,6 @@ class WrongSecret(Refused):
 
 class MalformedMessage(ConnectionError):
     """The peer knows the secret, but has sent what this version cannot decode."""
-
-
-def shared_secret() -> str:
-    # One read from a file often ends in a newline on some hosts and not on others.
-    return os.environ.get(SECRET_VARIABLE, "").strip()
 
 
 class Channel:
@@ -124,6 +121,39 @@ class Channel:
             if len(data := self._read_up_to(size)) == size:
                 return data
         raise ConnectionError("the connection has closed")
+
+
+class ChannelServer:
+    """Listens on a port, and calls `handle`, on a thread of its own, with each channel whose peer is trusted."""
+
+    def __init__(
+        self, address: str, port: int, secret: str, handle: Callable[[Channel], None], timeout: float | None = None
+    ) -> None:
+        self._listener = listen(address, port)
+        self.port: int = self._listener.getsockname()[1]
+        self._secret = secret
+        self._handle = handle
+        self._timeout = timeout
+        threading.Thread(target=self._accept, name="meshserve-listener", daemon=True).start()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=self._serve, args=self._listener.accept(), daemon=True).start()
+
+    def _serve(self, connection: socket.socket, peer: tuple[Any, ...]) -> None:
+        try:
+            self._handle(Channel(connection, self._secret, accepted=True, timeout=self._timeout))
+        except (Refused, ValueError) as error:
+            connection.close()
+            logger.warning("Turned %s away: %s.", peer[0], error)
+        except OSError:
+            connection.close()
 
 
 def frame(message: Any) -> bytes:

@@ -1,18 +1,15 @@
 """Sends KV pages from a replica that has computed a prompt to the one that is to decode it."""
 
 import contextlib
-import logging
 import os
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from meshserve.serving.config.environment import shared_secret
 from meshserve.serving.protocol.engine_messages import KVSource
 from meshserve.serving.protocol.kv_messages import Block, Pages, PagesRefused, PagesWanted
-from meshserve.serving.transport.channel import Channel, Refused, listen, shared_secret
-
-logger = logging.getLogger(__name__)
+from meshserve.serving.transport.channel import Channel, ChannelServer, Refused
 
 # The pages are read between two steps, and a CPU's step can take this long.
 _TIMEOUT_SECONDS = 30
@@ -25,44 +22,29 @@ class PageServer:
     def __init__(
         self, host: str, port: int, page_format: str, read: Callable[[list[Any]], Iterator[list[Block | None]]]
     ) -> None:
+        self.page_format = page_format
+        self._read = read
+        self._transfers = threading.Semaphore(_MOST_TRANSFERS)
         try:
-            self._listener = listen(host, port)
+            self._server = ChannelServer(host, port, shared_secret(), self._answer, _TIMEOUT_SECONDS)
         except OSError as error:
             raise ValueError(
                 f"KV pages cannot be served on {host} port {port}: {os.strerror(error.errno or 0)}; "
                 "kv_ip must be this host's, and kv_port free"
             ) from None
-        self.source = KVSource(host, self._listener.getsockname()[1])
-        self.page_format = page_format
-        self._read = read
-        self._transfers = threading.Semaphore(_MOST_TRANSFERS)
-        threading.Thread(target=self._accept, name="meshserve-kv-server", daemon=True).start()
+        self.source = KVSource(host, self._server.port)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        self._server.close()
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                threading.Thread(target=self._answer, args=self._listener.accept(), daemon=True).start()
-
-    def _answer(self, connection: socket.socket, peer: tuple[Any, ...]) -> None:
-        try:
-            channel = Channel(connection, shared_secret(), accepted=True, timeout=_TIMEOUT_SECONDS)
-            with contextlib.closing(channel), self._transfers:
-                wanted = channel.recv()
-                if not isinstance(wanted, PagesWanted) or wanted.page_format != self.page_format:
-                    channel.send(PagesRefused(f"its pages are for {self.page_format}"))
-                    return
-                for blocks in self._read(wanted.keys):
-                    channel.send(Pages(blocks))
-        except (Refused, ValueError) as error:
-            connection.close()
-            logger.warning("Turned %s away: %s.", peer[0], error)
-        except OSError:
-            pass  # The other replica computes what it did not get.
+    def _answer(self, channel: Channel) -> None:
+        with contextlib.closing(channel), self._transfers:
+            wanted = channel.recv()
+            if not isinstance(wanted, PagesWanted) or wanted.page_format != self.page_format:
+                channel.send(PagesRefused(f"its pages are for {self.page_format}"))
+                return
+            for blocks in self._read(wanted.keys):
+                channel.send(Pages(blocks))
 
 
 def fetch_pages(source: KVSource, page_format: str, keys: list[Any]) -> Iterator[Block | None]:
